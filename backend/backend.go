@@ -42,6 +42,7 @@ type Backend interface {
 	//
 	// The claim was granted if the record is Running under c.Token, and then
 	// only State, Token and Attempt need be set. A refusal changes nothing.
+	// After an error, the caller sends Release and never claims with the token again.
 	Claim(ctx context.Context, c Claim) (Record, error)
 
 	// Update applies u, or returns ErrStale and changes nothing. See [Op].
@@ -58,8 +59,9 @@ type Backend interface {
 	// it looks, so that no change is missed, and it may return nil early.
 	Wait(ctx context.Context, k Key, owner Token) error
 
-	// Lock acquires a lock, or returns ErrBusy. A request that meets its own
-	// token is granted, and its lease starts again. No waiter starves.
+	// Lock acquires a lock, or returns ErrBusy when the wait or the context ends.
+	// A request that meets its own token is granted, and its lease starts again.
+	// No waiter starves.
 	//
 	// After an error, the caller sends Unlock to remove whatever the request
 	// left, unless the error is ErrBusy and r.Wait is zero.

@@ -1,0 +1,164 @@
+// Package memory is an engine inside the process. It needs no server, protects
+// one process only, and forgets everything when that process ends.
+package memory
+
+import (
+	"context"
+	"iter"
+	"math"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/internal/machine"
+	"github.com/oncekey/oncekey/internal/waiting"
+)
+
+const sweepEvery = 250 * time.Millisecond
+
+// Backend holds records and locks in memory. Several stores may share one.
+type Backend struct {
+	room waiting.Room
+
+	mu      sync.Mutex // guards the rest
+	records table[backend.Key, record]
+	locks   table[backend.Digest, lock]
+	writes  uint64
+	fence   int64
+	users   int
+	sweeper *time.Timer // nil unless a sweep is due
+}
+
+type record struct {
+	row   *machine.Row
+	write uint64
+}
+
+func (r record) version() string { return strconv.FormatUint(r.write, 36) }
+
+var _ backend.Backend = (*Backend)(nil)
+
+// New returns an empty engine.
+func New() *Backend {
+	b := &Backend{}
+	b.room.SetHearing(true)
+	return b
+}
+
+// Open implements [backend.Backend]. Expired entries are swept while it is open.
+func (b *Backend) Open() (done func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.users++
+	b.scheduleSweep()
+	return sync.OnceFunc(func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		if b.users--; b.users == 0 && b.sweeper != nil && b.sweeper.Stop() {
+			b.sweeper = nil
+		}
+	})
+}
+
+// MaxData implements [backend.Backend].
+func (b *Backend) MaxData() int { return math.MaxInt }
+
+// Claim implements [backend.Backend].
+func (b *Backend) Claim(_ context.Context, c backend.Claim) (backend.Record, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	now := time.Now()
+	old := b.records.get(c.Key).row
+	next := machine.Claim(old, c, now)
+	if next != old {
+		b.put(c.Key, next)
+	}
+	return next.Record(now), nil
+}
+
+// Update implements [backend.Backend].
+func (b *Backend) Update(_ context.Context, u backend.Update) error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	old := b.records.get(u.Key)
+	next, err := machine.Update(old.row, old.version(), u, time.Now())
+	if next != old.row {
+		b.put(u.Key, next)
+		if u.Op != backend.Renew {
+			b.room.Wake(waiting.Topic(u.Key.ID))
+		}
+	}
+	return err
+}
+
+func (b *Backend) put(k backend.Key, row *machine.Row) {
+	if row == nil {
+		b.records.remove(k)
+		return
+	}
+	b.writes++
+	b.records.put(k, record{row, b.writes}, row.Expires)
+	b.scheduleSweep()
+}
+
+// Get implements [backend.Backend].
+func (b *Backend) Get(_ context.Context, k backend.Key) (backend.Record, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	stored := b.records.get(k)
+	rec := stored.row.Record(time.Now())
+	rec.Version = stored.version()
+	return rec, nil
+}
+
+// Scan implements [backend.Backend].
+func (b *Backend) Scan(_ context.Context, f backend.Filter) iter.Seq2[backend.Key, error] {
+	return func(yield func(backend.Key, error) bool) {
+		var found []backend.Key
+		b.mu.Lock()
+		// A map may change under its iterator, so others can have a turn at each step.
+		for k, e := range b.records.entries {
+			if (f.Scope == nil || *f.Scope == k.Scope) && (!f.Unfinished || !e.value.row.Done) {
+				found = append(found, k)
+			}
+			b.mu.Unlock()
+			b.mu.Lock()
+		}
+		b.mu.Unlock()
+		for _, k := range found {
+			if !yield(k, nil) {
+				return
+			}
+		}
+	}
+}
+
+// Wait implements [backend.Backend].
+func (b *Backend) Wait(ctx context.Context, k backend.Key, owner backend.Token) error {
+	return b.room.Wait(ctx, k, func() (time.Duration, error) {
+		rec, err := b.Get(ctx, k)
+		if rec.Token != owner {
+			return 0, err
+		}
+		return rec.LeaseLeft, err
+	})
+}
+
+func (b *Backend) scheduleSweep() {
+	if b.sweeper == nil && b.users > 0 && len(b.records.queue)+len(b.locks.queue) > 0 {
+		b.sweeper = time.AfterFunc(sweepEvery, b.sweep)
+	}
+}
+
+func (b *Backend) sweep() {
+	for more := true; more; {
+		b.mu.Lock()
+		now := time.Now()
+		if more = b.records.sweep(now) || b.locks.sweep(now); !more {
+			b.sweeper = nil
+			b.scheduleSweep()
+		}
+		b.mu.Unlock()
+	}
+}

@@ -1,0 +1,144 @@
+// Package machine is the record's state machine as pure functions, for engines
+// that get their atomicity from a mutex or a compare-and-swap.
+package machine
+
+import (
+	"bytes"
+	"time"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+// Row is a stored record. It is never modified, and nil stands for none.
+type Row struct {
+	Token   backend.Token
+	Data    []byte
+	Expires time.Time // zero: never
+	Done    bool
+
+	// Set while not Done.
+	LeaseEnd    time.Time // zero: given up
+	Attempt     int
+	Fingerprint backend.Digest
+	AtMostOnce  bool
+}
+
+// State is the row's state at a time.
+func (r *Row) State(now time.Time) backend.State {
+	switch {
+	case r == nil, !r.Expires.IsZero() && !now.Before(r.Expires):
+		return backend.Absent
+	case r.Done:
+		return backend.Completed
+	case now.Before(r.LeaseEnd):
+		return backend.Running
+	}
+	return backend.Interrupted
+}
+
+// Record is the row as the contract shows it, but for its Version.
+func (r *Row) Record(now time.Time) backend.Record {
+	state := r.State(now)
+	if state == backend.Absent {
+		return backend.Record{}
+	}
+	rec := backend.Record{
+		State: state, Token: r.Token, Data: r.Data, TTLLeft: backend.Forever,
+		Attempt: r.Attempt, Fingerprint: r.Fingerprint, AtMostOnce: r.AtMostOnce,
+	}
+	if state == backend.Running {
+		rec.LeaseLeft = r.LeaseEnd.Sub(now)
+	}
+	if !r.Expires.IsZero() {
+		rec.TTLLeft = r.Expires.Sub(now)
+	}
+	return rec
+}
+
+// Claim returns the row after c, which is old itself if c is refused.
+func Claim(old *Row, c backend.Claim, now time.Time) *Row {
+	attempt := 1
+	switch state := old.State(now); {
+	case state == backend.Absent:
+	case state == backend.Completed:
+		return old
+	case old.Token == c.Token:
+		if old.LeaseEnd.IsZero() {
+			return old
+		}
+		attempt = old.Attempt
+	case state == backend.Running, old.AtMostOnce, c.AtMostOnce, old.Fingerprint != c.Fingerprint:
+		return old
+	default:
+		attempt = old.Attempt + 1
+	}
+	end := now.Add(c.Lease)
+	return &Row{
+		Token: c.Token, Data: c.Data, LeaseEnd: end, Expires: expiry(end, c.TTL),
+		Attempt: attempt, Fingerprint: c.Fingerprint, AtMostOnce: c.AtMostOnce,
+	}
+}
+
+// Update returns the row after u: old itself if nothing changes, nil if the row
+// is to go. version is the Version of old.
+func Update(old *Row, version string, u backend.Update, now time.Time) (*Row, error) {
+	state := old.State(now)
+	if state == backend.Absent {
+		if u.Op == backend.Delete {
+			return old, nil
+		}
+		return old, backend.ErrStale
+	}
+	mine := old.Token == u.Token
+	switch u.Op {
+	case backend.Delete, backend.Settle, backend.Rewrite:
+		if version == u.Version {
+			return replace(old, u, now), nil
+		}
+		if u.Op != backend.Delete && old.Done && mine && bytes.Equal(old.Data, u.Data) {
+			return old, nil
+		}
+	case backend.Complete:
+		if mine && old.Done {
+			return old, nil
+		}
+		if mine {
+			return replace(old, u, now), nil
+		}
+	case backend.Renew:
+		if mine && !old.LeaseEnd.IsZero() {
+			next := *old
+			next.LeaseEnd = now.Add(u.Lease)
+			next.Expires = expiry(next.LeaseEnd, u.TTL)
+			return &next, nil
+		}
+	case backend.GiveUp, backend.Release:
+		if mine && u.Op == backend.Release && old.Attempt == 1 {
+			return nil, nil
+		}
+		if mine && !old.Done {
+			next := *old
+			next.LeaseEnd = time.Time{}
+			return &next, nil
+		}
+	}
+	return old, backend.ErrStale
+}
+
+func replace(old *Row, u backend.Update, now time.Time) *Row {
+	if u.Op == backend.Delete {
+		return nil
+	}
+	next := &Row{Token: u.Token, Data: u.Data, Done: true, Expires: old.Expires}
+	if u.Op != backend.Rewrite {
+		next.Expires = expiry(now, u.TTL)
+	}
+	return next
+}
+
+func expiry(from time.Time, ttl time.Duration) time.Time {
+	if ttl == backend.Forever {
+		return time.Time{}
+	}
+	return from.Add(ttl)
+}

@@ -1,0 +1,181 @@
+// Package waiting is the in-process half of waiting for a record or a lock,
+// shared by the engines that announce a change by a message.
+package waiting
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+const (
+	slowPoll = time.Second           // the safety net for a lost message
+	fastPoll = 50 * time.Millisecond // while no messages arrive at all
+
+	// Reservation is how long a freed lock is kept for the next waiter, which
+	// may have died.
+	Reservation = 500 * time.Millisecond
+)
+
+// Topic is what a message names: a record's ID or a lock waiter's token.
+type Topic [16]byte
+
+// Room holds the waiters of one source of messages. Its zero value is deaf.
+type Room struct {
+	mu      sync.Mutex // guards the rest
+	hearing bool
+	bells   map[Topic]map[chan struct{}]struct{}
+	lines   map[backend.Digest]*list.List // of chan struct{}, closed at its turn
+}
+
+// SetHearing says whether messages arrive. A change wakes everybody, because
+// messages may have been lost.
+func (r *Room) SetHearing(hearing bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.hearing != hearing {
+		r.hearing = hearing
+		for topic := range r.bells {
+			r.ring(topic)
+		}
+	}
+}
+
+// Wake wakes the waiters of a topic.
+func (r *Room) Wake(topic Topic) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.ring(topic)
+}
+
+func (r *Room) ring(topic Topic) {
+	for bell := range r.bells[topic] {
+		select {
+		case bell <- struct{}{}:
+		default:
+		}
+	}
+}
+
+func (r *Room) listen(topic Topic) (bell chan struct{}, stop func()) {
+	bell = make(chan struct{}, 1)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.bells == nil {
+		r.bells = map[Topic]map[chan struct{}]struct{}{}
+	}
+	if r.bells[topic] == nil {
+		r.bells[topic] = map[chan struct{}]struct{}{}
+	}
+	r.bells[topic][bell] = struct{}{}
+	return bell, func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.bells[topic], bell)
+		if len(r.bells[topic]) == 0 {
+			delete(r.bells, topic)
+		}
+	}
+}
+
+// nextLook fires when the lease ends, which nobody announces, or at the next poll.
+func (r *Room) nextLook(leaseLeft time.Duration) <-chan time.Time {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.hearing {
+		return time.After(min(leaseLeft, slowPoll))
+	}
+	return time.After(min(leaseLeft, fastPoll))
+}
+
+// Wait implements Backend.Wait. look returns what is left of the owner's lease,
+// or zero if that owner no longer holds the key.
+func (r *Room) Wait(ctx context.Context, k backend.Key, look func() (time.Duration, error)) error {
+	bell, stop := r.listen(Topic(k.ID))
+	defer stop()
+	for {
+		left, err := look()
+		if err != nil || left <= 0 {
+			return err
+		}
+		select {
+		case <-bell:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-r.nextLook(left):
+		}
+	}
+}
+
+// Try asks the engine for a lock once and, if the request may wait, joins the
+// engine's queue. With ErrBusy it returns what is left of the holder's lease.
+type Try func() (backend.Grant, time.Duration, error)
+
+// Lock implements Backend.Lock. Requests for one name stand in line here, and
+// only the first talks to the engine, which wakes it by its token.
+func (r *Room) Lock(ctx context.Context, req backend.LockRequest, try Try) (backend.Grant, error) {
+	if req.Wait <= 0 {
+		grant, _, err := try()
+		return grant, err
+	}
+	start := time.Now()
+	pause := func(wake <-chan struct{}, look <-chan time.Time) bool {
+		select {
+		case <-wake:
+			return true
+		case <-look:
+			return true
+		case <-time.After(req.Wait - time.Since(start)):
+		case <-req.Stop:
+		case <-ctx.Done():
+		}
+		return false
+	}
+
+	turn, leave := r.joinLine(req.Name)
+	defer leave()
+	if turn != nil && !pause(turn, nil) {
+		return backend.Grant{}, backend.ErrBusy
+	}
+	bell, stop := r.listen(Topic(req.Token))
+	defer stop()
+	for {
+		grant, left, err := try()
+		if !errors.Is(err, backend.ErrBusy) || !pause(bell, r.nextLook(left)) {
+			return grant, err
+		}
+	}
+}
+
+// joinLine returns a nil turn to the first in line.
+func (r *Room) joinLine(name backend.Digest) (turn chan struct{}, leave func()) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	line := r.lines[name]
+	if line != nil {
+		turn = make(chan struct{})
+	} else {
+		if r.lines == nil {
+			r.lines = map[backend.Digest]*list.List{}
+		}
+		line = list.New()
+		r.lines[name] = line
+	}
+	place := line.PushBack(turn)
+	return turn, func() {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		wasFirst := line.Front() == place
+		line.Remove(place)
+		if line.Len() == 0 {
+			delete(r.lines, name)
+		} else if wasFirst {
+			close(line.Front().Value.(chan struct{}))
+		}
+	}
+}
