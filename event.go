@@ -1,0 +1,54 @@
+package oncekey
+
+import (
+	"errors"
+	"time"
+)
+
+// EventKind says what an [Event] reports. Its text suits a metric's label.
+type EventKind string
+
+// A call of [Do] that gets as far as the engine ends in one of the first three.
+const (
+	// EventRun: the work ran for Duration, with Outcome. Err is what Do returned.
+	EventRun EventKind = "run"
+	// EventReplay: a repeat got the stored result.
+	EventReplay EventKind = "replay"
+	// EventRefusal: nothing ran and nothing was replayed, because of Err.
+	EventRefusal EventKind = "refusal"
+	// EventWait: a duplicate waited for Duration.
+	EventWait EventKind = "wait"
+	// EventResultDropped: the work is done, but Err kept its result from being stored.
+	EventResultDropped EventKind = "result_dropped"
+	// EventStoreFailed: the work is done, but the engine could not be told; see [Result].
+	EventStoreFailed EventKind = "store_failed"
+	// EventLock: an acquisition took Duration, and failed if Err is set.
+	EventLock EventKind = "lock"
+	// EventRenewalFailed: a renewal failed with Err and will be tried again.
+	EventRenewalFailed EventKind = "renewal_failed"
+	// EventLeaseLost: running work or a held lock lost its lease.
+	EventLeaseLost EventKind = "lease_lost"
+	// EventEngineError: any other exchange with the engine failed with Err.
+	EventEngineError EventKind = "engine_error"
+)
+
+// Event is something that happened in a store; see [Options].
+type Event struct {
+	Kind       EventKind
+	Scope, Key string // for a lock, Key is its name
+	Lock       bool   // it concerns a lock, not a request
+	Attempt    int
+	Outcome    Outcome
+	Duration   time.Duration
+	Err        error
+}
+
+func (s *Store) emit(e Event) {
+	if s.observe != nil {
+		s.observe(e)
+	}
+	if e.Kind == EventResultDropped || e.Kind == EventStoreFailed || e.Kind == EventLeaseLost ||
+		e.Kind == EventRefusal && errors.Is(e.Err, ErrUnreadable) {
+		s.logger.Warn("oncekey: "+string(e.Kind), "key", e.Key, "error", e.Err)
+	}
+}

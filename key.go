@@ -1,0 +1,60 @@
+package oncekey
+
+import (
+	"crypto/rand"
+	"crypto/sha256"
+	"encoding/binary"
+	"fmt"
+
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/internal/attempt"
+)
+
+// The first byte that is hashed, so that one kind of text never passes for another.
+const (
+	domainScope       = 's'
+	domainRecord      = 'r'
+	domainLock        = 'l'
+	domainFingerprint = 'f'
+)
+
+// digest is part of the stored format.
+func digest[T string | []byte](domain byte, scope string, text T) backend.Digest {
+	buf := append(make([]byte, 0, 256), domain)
+	buf = binary.AppendUvarint(buf, uint64(len(scope)))
+	sum := sha256.Sum256(append(append(buf, scope...), text...))
+	return backend.Digest(sum[:])
+}
+
+func scopeDigest(scope string) (backend.Digest, error) {
+	if len(scope) > attempt.MaxScope {
+		return backend.Digest{}, fmt.Errorf("oncekey: the scope has %d bytes; the limit is %d", len(scope), attempt.MaxScope)
+	}
+	return digest(domainScope, scope, ""), nil
+}
+
+func recordKey(scope, key string) (backend.Key, error) {
+	if err := checkName("key", key); err != nil {
+		return backend.Key{}, err
+	}
+	d, err := scopeDigest(scope)
+	if err != nil {
+		return backend.Key{}, err
+	}
+	return backend.Key{Scope: d, ID: digest(domainRecord, scope, key)}, nil
+}
+
+func checkName(what, name string) error {
+	switch {
+	case name == "":
+		return fmt.Errorf("oncekey: the %s is empty", what)
+	case len(name) > attempt.MaxKey:
+		return fmt.Errorf("oncekey: the %s is too long: it has %d bytes; the limit is %d", what, len(name), attempt.MaxKey)
+	}
+	return nil
+}
+
+func newToken() (t backend.Token) {
+	_, _ = rand.Read(t[:]) // documented never to fail
+	return t
+}

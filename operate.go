@@ -1,0 +1,225 @@
+package oncekey
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"time"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+// State is where a key stands.
+type State string
+
+// The states of a key.
+const (
+	StateAbsent      State = "absent"
+	StateInProgress  State = "in_progress"
+	StateInterrupted State = "interrupted" // its outcome is unknown, and nobody is working on it
+	StateCompleted   State = "completed"
+)
+
+// Status describes a key. A time is zero where it doesn't apply.
+type Status struct {
+	Scope, Key string
+	State      State
+	Attempt    int
+	AtMostOnce bool      // until it is completed
+	Started    time.Time // when the latest attempt's request arrived, until it is completed
+	LeaseEnds  time.Time // while in progress
+	Completed  time.Time
+	Expires    time.Time // zero: never
+	Size       int       // of the result as stored; 0 if there is none
+}
+
+var errChanged = fmt.Errorf("%w: the record changed meanwhile; inspect it again", ErrInProgress)
+
+// Inspect describes a key. It needs no encryption key.
+func (s *Store) Inspect(ctx context.Context, scope, key string) (Status, error) {
+	st := Status{State: StateAbsent}
+	err := s.withRecord(ctx, scope, key, func(k backend.Key, rec backend.Record) (err error) {
+		st, err = statusOf(k, rec)
+		return err
+	})
+	st.Scope, st.Key = scope, key
+	if err != nil {
+		st.State = ""
+	}
+	return st, err
+}
+
+// Interrupted walks the keys whose outcome is unknown, in no order. It goes on
+// after an [ErrUnreadable], and ends after any other error.
+func (s *Store) Interrupted(ctx context.Context) iter.Seq2[Status, error] {
+	return func(yield func(Status, error) bool) {
+		seen := map[backend.Key]bool{}
+		err := s.scan(ctx, backend.Filter{Unfinished: true}, func(k backend.Key, rec backend.Record) bool {
+			if rec.State != backend.Interrupted && rec.State != backend.Damaged || seen[k] {
+				return true
+			}
+			seen[k] = true
+			return yield(statusOf(k, rec))
+		})
+		if err != nil {
+			yield(Status{}, err)
+		}
+	}
+}
+
+// Settle says that an interrupted request did take effect. The key becomes
+// completed with no result, so that repeats get [ErrResultNotStored]. It leaves a
+// completed key alone, fails on an absent one, and returns [ErrInProgress] for a
+// live lease or a record that changed under it.
+func (s *Store) Settle(ctx context.Context, scope, key string) error {
+	return s.withRecord(ctx, scope, key, func(k backend.Key, rec backend.Record) error {
+		switch rec.State {
+		case backend.Absent:
+			return errors.New("oncekey: there is no such key to settle")
+		case backend.Running:
+			return ErrInProgress
+		}
+		env, err := parseEnvelope(k, rec)
+		if err != nil || rec.State == backend.Completed {
+			return err
+		}
+		l, err := parseLabel(env.payload)
+		if err != nil {
+			return err
+		}
+		// Under the old token, its owner's late completion would seem to succeed.
+		env.token, env.kind, env.payload, env.written = newToken(), kindNoResult, nil, time.Now()
+		return s.mend(ctx, backend.Update{Op: backend.Settle, Key: k, Version: rec.Version, Token: env.token, TTL: l.ttl, Data: env.encode()})
+	})
+}
+
+// Forget deletes a key's record, even an unreadable one, so that the request may
+// run again. It returns [ErrInProgress] for a live lease or a record that changed
+// under it. An absent key is no error.
+func (s *Store) Forget(ctx context.Context, scope, key string) error {
+	return s.withRecord(ctx, scope, key, func(k backend.Key, rec backend.Record) error {
+		switch rec.State {
+		case backend.Absent:
+			return nil
+		case backend.Running:
+			return ErrInProgress
+		}
+		return s.mend(ctx, backend.Update{Op: backend.Delete, Key: k, Version: rec.Version})
+	})
+}
+
+// Erase drops the stored results of a scope, and returns how many. The keys stay
+// done, so that repeats get [ErrResultNotStored]. Work that is still running
+// stores its result afterwards.
+func (s *Store) Erase(ctx context.Context, scope string) (int, error) {
+	d, err := scopeDigest(scope)
+	if err != nil {
+		return 0, err
+	}
+	erased := 0
+	var failure error
+	err = s.scan(ctx, backend.Filter{Scope: &d}, func(k backend.Key, rec backend.Record) bool {
+		if k.Scope != d || rec.State != backend.Completed && rec.State != backend.Damaged {
+			return true
+		}
+		// An unreadable record may hold a result too. It loses that and stays unreadable.
+		data := []byte{formatVersion}
+		if env, err := parseEnvelope(k, rec); err == nil {
+			env.kind, env.payload = kindNoResult, nil
+			data = env.encode()
+		}
+		if string(data) == string(rec.Data) {
+			return true
+		}
+		switch err := s.mend(ctx, backend.Update{Op: backend.Rewrite, Key: k, Version: rec.Version, Token: rec.Token, Data: data}); {
+		case err == nil:
+			erased++
+		case !errors.Is(err, errChanged):
+			failure = err
+		}
+		return failure == nil
+	})
+	return erased, errors.Join(err, failure)
+}
+
+func statusOf(k backend.Key, rec backend.Record) (Status, error) {
+	if rec.State == backend.Absent {
+		return Status{State: StateAbsent}, nil
+	}
+	env, err := parseEnvelope(k, rec)
+	if err != nil {
+		return Status{}, err
+	}
+	now := time.Now()
+	st := Status{Attempt: env.attempt}
+	if rec.TTLLeft != backend.Forever {
+		st.Expires = now.Add(rec.TTLLeft)
+	}
+	if rec.State == backend.Completed {
+		st.State, st.Completed, st.Size = StateCompleted, env.written, len(env.payload)
+		return st, nil
+	}
+	l, err := parseLabel(env.payload)
+	st.State, st.Scope, st.Key, st.Started, st.AtMostOnce = StateInterrupted, l.scope, l.key, env.written, rec.AtMostOnce
+	if rec.State == backend.Running {
+		st.State, st.LeaseEnds = StateInProgress, now.Add(rec.LeaseLeft)
+	}
+	return st, err
+}
+
+func (s *Store) withRecord(ctx context.Context, scope, key string, use func(backend.Key, backend.Record) error) error {
+	k, err := recordKey(scope, key)
+	if err != nil {
+		return err
+	}
+	if err := s.life.enter(ctx, s.life.closed); err != nil {
+		return err
+	}
+	defer s.life.leave()
+	rec, err := s.backend.Get(ctx, k)
+	if err != nil {
+		return s.engineError(ctx, err)
+	}
+	return use(k, rec)
+}
+
+// scan visits records until visit returns false.
+func (s *Store) scan(ctx context.Context, f backend.Filter, visit func(backend.Key, backend.Record) bool) error {
+	if err := s.life.enter(ctx, s.life.closed); err != nil {
+		return err
+	}
+	defer s.life.leave()
+	for k, err := range s.backend.Scan(ctx, f) {
+		var rec backend.Record
+		if err = cmp.Or(err, ctx.Err()); err == nil {
+			rec, err = s.backend.Get(ctx, k)
+		}
+		if err != nil {
+			return s.engineError(ctx, err)
+		}
+		if !visit(k, rec) {
+			break
+		}
+	}
+	return nil
+}
+
+// mend is never retried on a fresh read: that could hit a record the operator hasn't seen.
+func (s *Store) mend(ctx context.Context, u backend.Update) error {
+	switch err := s.backend.Update(ctx, u); {
+	case errors.Is(err, backend.ErrStale):
+		return errChanged
+	case err != nil:
+		return s.engineError(ctx, err)
+	}
+	return nil
+}
+
+func (s *Store) engineError(ctx context.Context, err error) error {
+	if err = unavailable(ctx, err); errors.Is(err, ErrUnavailable) {
+		s.emit(Event{Kind: EventEngineError, Err: err})
+	}
+	return err
+}

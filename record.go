@@ -1,0 +1,124 @@
+package oncekey
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"math"
+	"time"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+// The stored format; docs/format.md has its layout.
+const (
+	formatVersion = 1
+	timeSize      = 6
+	checksumSize  = 4
+	fixedSize     = 2 + len(backend.Digest{}) + timeSize
+)
+
+// kind says what an envelope's payload is.
+type kind byte
+
+const (
+	kindLabel    kind = 1
+	kindNoResult kind = 2
+	kindResult   kind = 3
+
+	// Flags of kindResult, applied in this order.
+	flagCompressed kind = 0x10
+	flagSealed     kind = 0x20
+)
+
+var (
+	castagnoli = crc32.MakeTable(crc32.Castagnoli)
+	errDamaged = errors.New("it is damaged")
+)
+
+// envelope is the Data of a record.
+type envelope struct {
+	key   backend.Key   // these two are not stored in it, but its
+	token backend.Token // checksum and its seal depend on them
+
+	kind        kind
+	fingerprint backend.Digest
+	written     time.Time // by the writer's clock: for operators, never for a decision
+	attempt     int
+	payload     []byte
+}
+
+func (e envelope) appendHeader(b []byte) []byte {
+	var millis [8]byte
+	binary.BigEndian.PutUint64(millis[:], uint64(e.written.UnixMilli()))
+	b = append(append(b, formatVersion, byte(e.kind)), e.fingerprint[:]...)
+	return binary.AppendUvarint(append(b, millis[8-timeSize:]...), uint64(e.attempt))
+}
+
+func (e envelope) appendOwner(b []byte) []byte {
+	return append(append(b, e.key.ID[:]...), e.token[:]...)
+}
+
+func (e envelope) checksum(b []byte) uint32 {
+	return crc32.Update(crc32.Checksum(e.appendOwner(make([]byte, 0, 32)), castagnoli), castagnoli, b)
+}
+
+func (e envelope) encode() []byte {
+	b := make([]byte, 0, fixedSize+2+len(e.payload)+checksumSize)
+	b = append(e.appendHeader(b), e.payload...)
+	return binary.BigEndian.AppendUint32(b, e.checksum(b))
+}
+
+// parseEnvelope checks a record's integrity. Its errors are ErrUnreadable.
+func parseEnvelope(key backend.Key, rec backend.Record) (envelope, error) {
+	e, b := envelope{key: key, token: rec.Token}, rec.Data
+	switch {
+	case rec.State == backend.Damaged:
+		return e, unreadable(errors.New("it is damaged or of an unknown version"))
+	case len(b) > 0 && b[0] != formatVersion:
+		return e, unreadable(fmt.Errorf("it has format version %d, and this release reads %d", b[0], formatVersion))
+	case len(b) <= fixedSize+checksumSize:
+		return e, unreadable(errDamaged)
+	}
+	b, sum := b[:len(b)-checksumSize], binary.BigEndian.Uint32(b[len(b)-checksumSize:])
+	attempt, n := binary.Uvarint(b[fixedSize:])
+	e.kind = kind(b[1])
+	if sum != e.checksum(b) || n <= 0 || attempt > math.MaxInt32 || (e.kind == kindLabel) == (rec.State == backend.Completed) {
+		return e, unreadable(errDamaged)
+	}
+	var millis [8]byte
+	copy(millis[8-timeSize:], b[fixedSize-timeSize:])
+	e.fingerprint = backend.Digest(b[2:])
+	e.written = time.UnixMilli(int64(binary.BigEndian.Uint64(millis[:])))
+	e.attempt, e.payload = int(attempt), b[fixedSize+n:]
+	if e.kind == kindLabel {
+		e.attempt = rec.Attempt // only the engine can count
+	}
+	return e, nil
+}
+
+// label is the payload of an in-progress record: what an operator needs.
+type label struct {
+	scope, key string
+	ttl        time.Duration
+}
+
+func (l label) encode() []byte {
+	b := make([]byte, 0, 2*binary.MaxVarintLen64+len(l.scope)+len(l.key))
+	b = binary.AppendUvarint(binary.AppendUvarint(b, uint64(l.ttl)), uint64(len(l.scope)))
+	return append(append(b, l.scope...), l.key...)
+}
+
+func parseLabel(b []byte) (label, error) {
+	ttl, n := binary.Uvarint(b)
+	if n <= 0 || ttl == 0 || ttl > math.MaxInt64 {
+		return label{}, unreadable(errDamaged)
+	}
+	size, m := binary.Uvarint(b[n:])
+	if m <= 0 || size > uint64(len(b)-n-m) {
+		return label{}, unreadable(errDamaged)
+	}
+	b = b[n+m:]
+	return label{string(b[:size]), string(b[size:]), time.Duration(ttl)}, nil
+}

@@ -1,0 +1,132 @@
+// Package oncekey makes a repeated request take effect once, and gives every
+// repeat the first answer.
+//
+// A [Store] sits on an engine: memory, Redis, PostgreSQL or ZooKeeper. [Do] runs
+// work once for a key, and [Store.Lock] is a distributed lock. Package httpadapter
+// puts Do in front of an HTTP handler.
+package oncekey
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+// Forever is the TTL of a record that never expires.
+const Forever time.Duration = math.MaxInt64
+
+const (
+	defaultLease     = 15 * time.Second
+	defaultTTL       = 24 * time.Hour
+	defaultMaxResult = 8 << 20
+
+	// longest keeps sums of durations from overflowing. A longer TTL is Forever.
+	longest = 100 * 365 * 24 * time.Hour
+)
+
+// Options configures a [Store]. The zero value works.
+type Options struct {
+	// Lease is how long a key or lock stays with an owner that has gone silent.
+	// It is renewed every third. Default 15s, at least 1ms.
+	Lease time.Duration
+	// TTL is how long a result is kept, from completion. Default 24h; may be [Forever].
+	TTL time.Duration
+	// MaxResultBytes limits an encoded result, before compression. Default 8 MiB.
+	// An engine's smaller limit applies too.
+	MaxResultBytes int
+	// EncryptionKeys are 32-byte keys for AES-256-GCM. The first seals results,
+	// and any opens them. Default: no encryption.
+	EncryptionKeys [][]byte
+	// Logger is warned of lost leases and of results that can't be stored or
+	// read. It never gets a result or a scope. Default [slog.Default].
+	Logger *slog.Logger
+	// Observe gets every [Event], from many goroutines. It must be quick, and
+	// must not call the store.
+	Observe func(Event)
+}
+
+func (o Options) validate() error {
+	switch {
+	case o.Lease != 0 && (o.Lease < time.Millisecond || o.Lease > longest):
+		return fmt.Errorf("oncekey: Options.Lease is %v; it must be finite and at least 1ms", o.Lease)
+	case o.TTL < 0:
+		return fmt.Errorf("oncekey: Options.TTL is %v; it must be positive, or Forever", o.TTL)
+	case o.MaxResultBytes < 0:
+		return fmt.Errorf("oncekey: Options.MaxResultBytes is %d; it must be positive", o.MaxResultBytes)
+	}
+	for i, key := range o.EncryptionKeys {
+		if len(key) != encryptionKeySize {
+			return fmt.Errorf("oncekey: Options.EncryptionKeys[%d] has %d bytes; it must have %d", i, len(key), encryptionKeySize)
+		}
+	}
+	return nil
+}
+
+// Store runs work once and hands out locks. It is safe for concurrent use.
+// Stores on the same engine, in any process, exclude each other.
+type Store struct {
+	backend backend.Backend
+	lease   time.Duration
+	ttl     time.Duration
+	codec   *codec
+	logger  *slog.Logger
+	observe func(Event)
+
+	life        lifecycle
+	renewals    renewals
+	withdrawals atomic.Int32 // in the background now
+
+	watchMu sync.Mutex // guards watches
+	watches map[backend.Token]*watch
+}
+
+// New returns a store on the engine b. It validates o and does no I/O.
+func New(b backend.Backend, o Options) (*Store, error) {
+	if b == nil {
+		return nil, errors.New("oncekey: the backend is nil; memory.New() needs no server")
+	}
+	if err := o.validate(); err != nil {
+		return nil, err
+	}
+	s := &Store{
+		backend: b,
+		lease:   cmp.Or(o.Lease, defaultLease),
+		ttl:     cmp.Or(o.TTL, defaultTTL),
+		codec:   newCodec(cmp.Or(o.MaxResultBytes, defaultMaxResult), b.MaxData(), o.EncryptionKeys),
+		logger:  cmp.Or(o.Logger, slog.Default()),
+		observe: o.Observe,
+		watches: map[backend.Token]*watch{},
+	}
+	s.life.start(b.Open())
+	return s, nil
+}
+
+// Shutdown refuses new work and locks, ends all waits with [ErrClosed], and lets
+// running work and held locks finish. Then it closes the store as [Store.Close]
+// does. If ctx ends first, it closes at once and returns the context's error.
+func (s *Store) Shutdown(ctx context.Context) error {
+	drained := s.life.refuse()
+	select {
+	case <-drained:
+	case <-ctx.Done():
+		if !isClosed(drained) {
+			return errors.Join(ctx.Err(), s.Close())
+		}
+	}
+	return s.Close()
+}
+
+// Close interrupts running work and frees held locks: their contexts end with a
+// cause that is both [ErrLeaseLost] and [ErrClosed]. It doesn't wait for work to
+// return, and doesn't close the engine's client. It is safe to call twice.
+func (s *Store) Close() error {
+	return s.life.close()
+}
