@@ -1,0 +1,182 @@
+package goredis
+
+import (
+	"context"
+	"fmt"
+	"sync/atomic"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/scripts"
+)
+
+type scriptID uint8
+
+// A batch runs in this order: what frees a key comes before what asks for one.
+const (
+	unlockScript scriptID = iota
+	completeScript
+	releaseScript
+	replaceScript
+	renewScript
+	renewLockScript
+	lockScript
+	claimScript
+	waitScript
+	getScript
+	scriptCount
+)
+
+var (
+	scriptNames = [scriptCount]string{"unlock", "complete", "release", "replace", "renew", "renew_lock", "lock", "claim", "wait", "get"}
+
+	// Boxed once, because they are arguments of every command.
+	sources, hashes = func() (sources, hashes [scriptCount]any) {
+		for id, name := range scriptNames {
+			source := scripts.Source(name)
+			sources[id], hashes[id] = source, redis.NewScript(source).Hash()
+		}
+		return sources, hashes
+	}()
+)
+
+// command is one script call, carrying calls of one kind.
+type command struct {
+	calls []*call
+	cmd   *redis.Cmd
+
+	channel string
+	writes  atomic.Int32
+}
+
+// MarshalBinary makes the command its own channel argument, and so counts how
+// often go-redis writes it: nothing else tells of a silent re-send.
+func (c *command) MarshalBinary() ([]byte, error) {
+	c.writes.Add(1)
+	return []byte(c.channel), nil
+}
+
+// String is what tracing hooks print for the argument.
+func (c *command) String() string { return c.channel }
+
+// exchange gives every call a reply or an error, as a rule in one round trip.
+func (b *Backend) exchange(ctx context.Context, calls []*call) {
+	// This ends go-redis's retries. Its reads end by their own timeout.
+	ctx, cancel := context.WithTimeout(ctx, backend.Timeout)
+	defer cancel()
+	for withSource := false; len(calls) > 0; {
+		commands := b.group(calls)
+		for _, c := range commands {
+			b.build(ctx, c, withSource)
+		}
+		b.roundTrip(ctx, commands)
+		calls, withSource = nil, false
+		for _, c := range commands {
+			withSource = withSource || redis.HasErrorPrefix(c.cmd.Err(), "NOSCRIPT")
+			calls = append(calls, b.distribute(c)...)
+		}
+	}
+}
+
+func (b *Backend) roundTrip(ctx context.Context, commands []*command) {
+	if len(commands) == 1 {
+		if err := b.client.Process(ctx, commands[0].cmd); err != nil {
+			commands[0].cmd.SetErr(err)
+		}
+		return
+	}
+	pipe := b.client.Pipeline()
+	for _, c := range commands {
+		_ = pipe.Process(ctx, c.cmd) // only queues it
+	}
+	_, err := pipe.Exec(ctx)
+	for _, c := range commands {
+		if err != nil && c.cmd.Err() == nil && c.cmd.Val() == nil {
+			c.cmd.SetErr(err) // a hook can fail a pipeline without touching its commands
+		}
+	}
+}
+
+func (b *Backend) group(calls []*call) (commands []*command) {
+	if len(calls) == 1 || !b.multiKey.Load() {
+		for i := range calls {
+			commands = append(commands, &command{calls: calls[i : i+1]})
+		}
+		return commands
+	}
+	var byScript [scriptCount][]*call
+	for _, c := range calls {
+		if byScript[c.script] == nil {
+			byScript[c.script] = make([]*call, 0, len(calls))
+		}
+		byScript[c.script] = append(byScript[c.script], c)
+	}
+	for _, calls := range byScript {
+		if calls != nil {
+			commands = append(commands, &command{calls: calls})
+		}
+	}
+	return commands
+}
+
+// build lays c out as scripts/batch.lua describes.
+func (b *Backend) build(ctx context.Context, c *command, withSource bool) {
+	first := c.calls[0]
+	args := make([]any, 3, 4+len(c.calls)*(2+first.width))
+	args[0], args[1] = "evalsha", hashes[first.script]
+	if withSource || !b.loaded[first.script].Load() {
+		args[0], args[1] = "eval", sources[first.script]
+	}
+	for _, op := range c.calls {
+		args = append(args, &op.key)
+	}
+	if first.script == lockScript {
+		var listed [fenceCounters]bool
+		for _, op := range c.calls {
+			if !listed[op.counter] {
+				listed[op.counter] = true
+				args = append(args, &b.counters[op.counter])
+			}
+		}
+	}
+	args[2], args[3] = len(args)-3, first.key // go-redis routes by this one, and wants a plain string
+	c.channel = b.channel
+	args = append(args, c)
+	for _, op := range c.calls {
+		args = append(args, op.args[:op.width]...)
+	}
+	c.cmd = redis.NewCmd(ctx, args...)
+	c.cmd.SetFirstKeyPos(3)
+}
+
+// distribute hands out c's replies, and returns the calls that are still to be run.
+func (b *Backend) distribute(c *command) []*call {
+	if c.writes.Load() > 1 {
+		for _, op := range c.calls {
+			op.resent = true
+		}
+	}
+	replies, err := c.cmd.Slice()
+	switch {
+	case err == nil && (len(replies) == 0 || len(replies) > len(c.calls)):
+		err = fmt.Errorf("goredis: %d replies to %d calls", len(replies), len(c.calls))
+	case err == nil:
+		b.routed.Store(true)
+		b.loaded[c.calls[0].script].Store(true)
+		for i, reply := range replies {
+			c.calls[i].reply = reply
+			c.calls[i].err, _ = reply.(error)
+		}
+		return c.calls[len(replies):]
+	case redis.HasErrorPrefix(err, "NOSCRIPT") && c.cmd.Name() == "evalsha":
+		return c.calls
+	case redis.HasErrorPrefix(err, "CROSSSLOT") && len(c.calls) > 1:
+		b.multiKey.Store(false)
+		return c.calls
+	}
+	for _, op := range c.calls {
+		op.err = err
+	}
+	return nil
+}

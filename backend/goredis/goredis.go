@@ -1,0 +1,122 @@
+// Package goredis keeps records and locks in Redis 6.2 or later, or Valkey,
+// through any go-redis client: one server, Sentinel, Cluster or Ring.
+//
+// Concurrent operations share round trips. The server must not evict keys.
+package goredis
+
+import (
+	"cmp"
+	"context"
+	"encoding/base64"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+// Options configures a [Backend]. The zero value works.
+type Options struct {
+	// Prefix starts the name of every key and channel. Stores exclude each other
+	// only under the same one. Default "oncekey:".
+	Prefix string
+	// Proxy says that a *redis.Client reaches several shards through a proxy, so
+	// that one script call must not carry keys of different slots.
+	Proxy bool
+}
+
+// Backend is an engine on Redis. It never closes its client.
+type Backend struct {
+	client  redis.UniversalClient
+	prefix  string
+	channel string
+
+	// inline says that the client's own timeouts bound a call, so that a caller
+	// who can't be cancelled may send its own.
+	inline   bool
+	multiKey atomic.Bool // one script call may carry any keys
+	routed   atomic.Bool // the client has answered, so it knows its cluster's slots
+	loaded   [scriptCount]atomic.Bool
+	counters [fenceCounters]string
+
+	main   *node
+	shards sync.Map // address to *node
+	subs   subscriptions
+}
+
+var _ backend.Backend = (*Backend)(nil)
+
+// New returns an engine on c. It does no I/O.
+func New(c redis.UniversalClient, o Options) *Backend {
+	b := &Backend{client: c, prefix: cmp.Or(o.Prefix, "oncekey:")}
+	b.channel = b.prefix + "wake"
+	for i := range b.counters {
+		b.counters[i] = fmt.Sprintf("%sf:%s", b.prefix, slotTags[i])
+	}
+	if single, ok := c.(*redis.Client); ok && single != nil {
+		opt := single.Options()
+		b.inline = min(opt.ReadTimeout, opt.WriteTimeout) > 0 && max(opt.ReadTimeout, opt.WriteTimeout) <= backend.Timeout
+		b.multiKey.Store(!o.Proxy)
+	}
+	b.main = newNode(b)
+	return b
+}
+
+// Open implements [backend.Backend].
+func (b *Backend) Open() (done func()) { return b.subs.open() }
+
+// MaxData implements [backend.Backend]. It is just under Redis's limit on a string.
+func (b *Backend) MaxData() int { return 511 << 20 }
+
+// The methods by which a sharded client tells where a key lives.
+type (
+	cluster interface {
+		MasterForKey(ctx context.Context, key string) (*redis.Client, error)
+		ForEachMaster(ctx context.Context, fn func(context.Context, *redis.Client) error) error
+	}
+	ring interface {
+		GetShardClientForKey(key string) (*redis.Client, error)
+		GetShardClients() []*redis.Client
+	}
+)
+
+// nodeFor keeps a failing shard from holding up the batches of the others.
+func (b *Backend) nodeFor(ctx context.Context, key string) *node {
+	var shard *redis.Client
+	switch c := b.client.(type) {
+	case *redis.Client:
+	case cluster:
+		if b.routed.Load() { // before that, asking would block
+			shard, _ = c.MasterForKey(ctx, key)
+		}
+	case ring:
+		shard, _ = c.GetShardClientForKey(key)
+	}
+	if shard == nil {
+		return b.main
+	}
+	n, ok := b.shards.Load(shard.Options().Addr)
+	if !ok {
+		n, _ = b.shards.LoadOrStore(shard.Options().Addr, newNode(b))
+	}
+	return n.(*node)
+}
+
+// digests spells a digest with no character that is special in a key or a pattern.
+var digests = base64.RawURLEncoding
+
+func appendDigest(b []byte, d backend.Digest) []byte { return digests.AppendEncode(b, d[:]) }
+
+// millis rounds up, so that the engine never ends a lease before its holder does.
+func millis(d time.Duration) int64 { return int64((d + time.Millisecond - 1) / time.Millisecond) }
+
+// keepMillis is how long to keep a record, in the scripts' terms.
+func keepMillis(lease, ttl time.Duration) int64 {
+	if ttl == backend.Forever {
+		return 0
+	}
+	return millis(lease + ttl)
+}

@@ -1,0 +1,66 @@
+package goredis
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+// fenceCounters is part of the stored format. A lock shares a hash tag, and so a
+// cluster slot, with its counter.
+const fenceCounters = 64
+
+var slotTags = func() (tags [fenceCounters]string) {
+	for i := range tags {
+		tags[i] = fmt.Sprintf("{%02x}", i)
+	}
+	return tags
+}()
+
+func counterOf(name backend.Digest) uint8 { return name[0] % fenceCounters }
+
+func (b *Backend) lockKey(name backend.Digest) string {
+	key := append(append(make([]byte, 0, 64), b.prefix...), "l:"...)
+	return string(appendDigest(append(key, slotTags[counterOf(name)]...), name))
+}
+
+// Lock implements [backend.Backend].
+func (b *Backend) Lock(ctx context.Context, r backend.LockRequest) (backend.Grant, error) {
+	key, token, lease := b.lockKey(r.Name), r.Token, millis(r.Lease)+1 // Redis cuts its clock to the millisecond
+	if r.Wait > 0 {
+		lease = -lease
+	}
+	sub := b.subscription(key)
+	return sub.room.Lock(ctx, r, func() (backend.Grant, time.Duration, error) {
+		op := newCall(lockScript, key, token[:], lease)
+		op.counter = counterOf(r.Name)
+		op.undo = func() *call { return newCall(unlockScript, key, token[:]) }
+		sent := time.Now()
+		reply, err := b.integer(ctx, op)
+		if err != nil || reply > 0 {
+			return backend.Grant{Fence: reply, Sent: sent, Valid: r.Lease}, 0, err
+		}
+		if r.Wait > 0 {
+			sub.start()
+		}
+		return backend.Grant{}, time.Duration(-reply) * time.Millisecond, backend.ErrBusy
+	})
+}
+
+// RenewLock implements [backend.Backend].
+func (b *Backend) RenewLock(ctx context.Context, name backend.Digest, t backend.Token, lease time.Duration) error {
+	return b.apply(ctx, newCall(renewLockScript, b.lockKey(name), t[:], millis(lease)+1))
+}
+
+// Unlock implements [backend.Backend].
+func (b *Backend) Unlock(ctx context.Context, name backend.Digest, t backend.Token) error {
+	op := newCall(unlockScript, b.lockKey(name), t[:])
+	err := b.apply(ctx, op)
+	if errors.Is(err, backend.ErrStale) && op.resent {
+		return nil
+	}
+	return err
+}

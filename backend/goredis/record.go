@@ -1,0 +1,145 @@
+package goredis
+
+import (
+	"context"
+	"crypto/sha1" //nolint:gosec // the only digest that Lua has; it tells versions apart and protects nothing
+	"encoding/hex"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+// The layout in scripts/record.lua.
+const (
+	completedTag  = "\x01c"
+	tokenAt       = 2
+	modeAt        = 18 // or a completed record's data
+	atMostOnceAt  = 19
+	fingerprintAt = 20
+	attemptAt     = 49
+	dataAt        = 59
+	checkSize     = 8
+)
+
+func (b *Backend) recordKey(k backend.Key) string {
+	key := append(append(make([]byte, 0, 96), b.prefix...), "r:"...)
+	return string(appendDigest(append(appendDigest(key, k.Scope), ':'), k.ID))
+}
+
+// Claim implements [backend.Backend].
+func (b *Backend) Claim(ctx context.Context, c backend.Claim) (backend.Record, error) {
+	key := b.recordKey(c.Key)
+	terms := append(append(make([]byte, 0, 33), c.Token[:]...), '0')
+	if c.AtMostOnce {
+		terms[len(c.Token)] = '1'
+	}
+	terms = append(terms, c.Fingerprint[:]...)
+	op := newCall(claimScript, key, terms, millis(c.Lease), keepMillis(c.Lease, c.TTL), c.Data)
+	op.undo = func() *call { return newCall(releaseScript, key, terms[:len(c.Token)], true) }
+	if err := b.do(ctx, op); err != nil {
+		return backend.Record{}, err
+	}
+	switch reply := op.reply.(type) {
+	case int64:
+		return backend.Record{State: backend.Running, Token: c.Token, Attempt: int(reply)}, nil
+	case string:
+		return parseRecord(reply, -1), nil
+	}
+	rec, _, err := op.record()
+	return rec, err
+}
+
+// Update implements [backend.Backend].
+func (b *Backend) Update(ctx context.Context, u backend.Update) error {
+	key := b.recordKey(u.Key)
+	var op *call
+	switch u.Op {
+	case backend.Renew:
+		op = newCall(renewScript, key, u.Token[:], millis(u.Lease), keepMillis(u.Lease, u.TTL))
+	case backend.Complete:
+		op = newCall(completeScript, key, completed(u), keepMillis(0, u.TTL))
+	case backend.GiveUp, backend.Release:
+		op = newCall(releaseScript, key, u.Token[:], u.Op == backend.Release)
+	case backend.Delete:
+		op = newCall(replaceScript, key, u.Version, "", "")
+	case backend.Settle:
+		op = newCall(replaceScript, key, u.Version, completed(u), keepMillis(0, u.TTL))
+	case backend.Rewrite:
+		op = newCall(replaceScript, key, u.Version, completed(u), "")
+	default:
+		return fmt.Errorf("goredis: unknown operation %d", u.Op)
+	}
+	op.bulky = len(u.Data) > bulkyData
+	return b.apply(ctx, op)
+}
+
+func completed(u backend.Update) []byte {
+	value := append(make([]byte, 0, modeAt+len(u.Data)), completedTag...)
+	return append(append(value, u.Token[:]...), u.Data...)
+}
+
+// Get implements [backend.Backend].
+func (b *Backend) Get(ctx context.Context, k backend.Key) (backend.Record, error) {
+	op := newCall(getScript, b.recordKey(k), "")
+	if err := b.do(ctx, op); err != nil || op.reply == int64(0) {
+		return backend.Record{}, err
+	}
+	rec, value, err := op.record()
+	sum := sha1.Sum([]byte(value)) //nolint:gosec // see the import
+	rec.Version = hex.EncodeToString(sum[:])
+	return rec, err
+}
+
+// Wait implements [backend.Backend].
+func (b *Backend) Wait(ctx context.Context, k backend.Key, owner backend.Token) error {
+	key := b.recordKey(k)
+	sub := b.subscription(key)
+	sub.start()
+	return sub.room.Wait(ctx, k, func() (time.Duration, error) {
+		left, err := b.integer(ctx, newCall(waitScript, key, owner[:]))
+		return time.Duration(left) * time.Millisecond, err
+	})
+}
+
+// record reads the reply {lease left, value} or {lease left, value, PTTL}.
+func (c *call) record() (rec backend.Record, value string, err error) {
+	parts, _ := c.reply.([]any)
+	if len(parts) < 2 {
+		return rec, "", c.unexpected()
+	}
+	left, isNumber := parts[0].(int64)
+	value, isString := parts[1].(string)
+	if !isNumber || !isString {
+		return rec, "", c.unexpected()
+	}
+	rec = parseRecord(value, left)
+	rec.TTLLeft = backend.Forever
+	if ttl, ok := parts[len(parts)-1].(int64); ok && ttl >= 0 {
+		rec.TTLLeft = time.Duration(ttl) * time.Millisecond
+	}
+	return rec, value, nil
+}
+
+// parseRecord takes a negative leaseLeft for a value that the script didn't find in progress.
+func parseRecord(value string, leaseLeft int64) (rec backend.Record) {
+	switch {
+	case leaseLeft >= 0 && len(value) >= dataAt+checkSize:
+		rec.State = backend.Interrupted
+		if leaseLeft > 0 {
+			rec.State, rec.LeaseLeft = backend.Running, time.Duration(leaseLeft)*time.Millisecond
+		}
+		copy(rec.Fingerprint[:], value[fingerprintAt:])
+		rec.AtMostOnce = value[atMostOnceAt] == '1'
+		rec.Attempt, _ = strconv.Atoi(value[attemptAt:dataAt]) // the script has checked it
+		rec.Data = []byte(value[dataAt : len(value)-checkSize])
+	case strings.HasPrefix(value, completedTag) && len(value) >= modeAt:
+		rec.State, rec.Data = backend.Completed, []byte(value[modeAt:])
+	default:
+		return backend.Record{State: backend.Damaged}
+	}
+	copy(rec.Token[:], value[tokenAt:])
+	return rec
+}

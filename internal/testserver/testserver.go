@@ -1,0 +1,118 @@
+// Package testserver starts real servers on loopback for tests, and stops them
+// when the test ends.
+package testserver
+
+import (
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+	"time"
+)
+
+// Missing skips a test whose program isn't installed. In CI it fails the test.
+func Missing(tb testing.TB, install string) {
+	tb.Helper()
+	if os.Getenv("CI") != "" {
+		tb.Fatalf("this test needs a program that CI must install: %s", install)
+	}
+	tb.Skipf("to run this test: %s", install)
+}
+
+// Find returns the path of a program, or else calls [Missing].
+func Find(tb testing.TB, program, install string) string {
+	tb.Helper()
+	path, err := exec.LookPath(program)
+	if err != nil {
+		Missing(tb, install)
+	}
+	return path
+}
+
+// FreeAddr returns a loopback address that nothing listens on.
+func FreeAddr(tb testing.TB) string {
+	tb.Helper()
+	l := listen(tb)
+	defer l.Close()
+	return l.Addr().String()
+}
+
+func listen(tb testing.TB) net.Listener {
+	tb.Helper()
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		tb.Fatal(err)
+	}
+	return l
+}
+
+// Eventually waits for a condition that gives no signal, and fails the test if
+// it doesn't hold in time.
+func Eventually(tb testing.TB, what string, holds func() bool) {
+	tb.Helper()
+	deadline := time.Now().Add(60 * time.Second)
+	for pause := time.Millisecond; !holds(); pause = min(2*pause, 50*time.Millisecond) {
+		if time.Now().After(deadline) {
+			tb.Fatalf("timed out waiting until %s", what)
+		}
+		time.Sleep(pause)
+	}
+}
+
+// Process is a running program.
+type Process struct {
+	*os.Process
+	exited chan struct{}
+	log    string
+}
+
+// Start runs cmd until the test ends. Output that cmd doesn't direct goes to [Process.Log].
+func Start(tb testing.TB, cmd *exec.Cmd) *Process {
+	tb.Helper()
+	p := &Process{exited: make(chan struct{}), log: filepath.Join(tb.TempDir(), "log")}
+	log, err := os.Create(p.log)
+	if err != nil {
+		tb.Fatal(err)
+	}
+	defer log.Close()
+	if cmd.Stdout == nil {
+		cmd.Stdout = log
+	}
+	if cmd.Stderr == nil {
+		cmd.Stderr = log
+	}
+	dieWithParent(cmd)
+	if err := cmd.Start(); err != nil {
+		tb.Fatal(err)
+	}
+	p.Process = cmd.Process
+	go func() {
+		_ = cmd.Wait()
+		close(p.exited)
+	}()
+	tb.Cleanup(p.Kill)
+	return p
+}
+
+// Kill ends the process with SIGKILL, and waits until it has gone.
+func (p *Process) Kill() {
+	_ = p.Process.Kill()
+	<-p.exited
+}
+
+// Exited reports whether the process has ended.
+func (p *Process) Exited() bool {
+	select {
+	case <-p.exited:
+		return true
+	default:
+		return false
+	}
+}
+
+// Log returns what the process has printed.
+func (p *Process) Log() string {
+	b, _ := os.ReadFile(p.log)
+	return string(b)
+}

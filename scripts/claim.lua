@@ -1,0 +1,28 @@
+-- Grants a key, takes it over, or returns the record in the way.
+--
+-- Key        the record
+-- Arguments  token .. at-most-once .. fingerprint, lease (ms), lease + TTL (ms, or 0), data
+-- Replies    attempt                   granted
+--            value                     completed, or else damaged
+--            {lease left (ms), value}  in progress
+
+return each(4, function(key, at)
+  local value = read(key)
+  local token, terms = sub(ARGV[at + 1], 1, 16), sub(ARGV[at + 1], 17)
+  local mode, attempt = 'r', 1
+  if value then
+    local r = parse(value)
+    if not r then
+      budget = budget - #value
+      return value
+    elseif r.token == token and r.mode ~= 'g' then
+      mode, attempt = r.mode, r.attempt
+    elseif r.token ~= token and lease_left(r) == 0 and r.terms == terms and sub(terms, 1, 1) == '0' then
+      attempt = r.attempt + 1
+    else
+      return { lease_left(r), value }
+    end
+  end
+  set(call, key, build(token, mode, terms, lease_end(ARGV[at + 2]), attempt, ARGV[at + 4]), ARGV[at + 3])
+  return attempt
+end)

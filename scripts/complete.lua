@@ -1,0 +1,18 @@
+-- Stores the owner's result.
+--
+-- Key        the record
+-- Arguments  the completed record, TTL (ms, or 0)
+-- Replies    1  stored, now or by an earlier copy of this command
+--            0  the token doesn't own the key
+
+return each(2, function(key, at)
+  local completed = ARGV[at + 1]
+  local head = sub(read(key) or '', 1, 19)
+  if sub(head, 3, 18) ~= sub(completed, 3, 18) then
+    return 0
+  elseif sub(head, 1, 2) ~= COMPLETED then
+    overwrite(key, completed, ARGV[at + 2])
+    wake_waiters(key, sub(head, 19))
+  end
+  return 1
+end)

@@ -1,0 +1,47 @@
+-- Acquires a lock, or joins its queue. A lock is one string of 16-byte tokens:
+-- the holder's, and then those of the waiters in order of arrival.
+--
+-- Key        the lock. The batch's fence counters follow all the locks.
+-- Arguments  token, lease (ms; negative to join the queue if the lock is held)
+-- Replies    the fence, above 0         granted
+--            minus the time left (ms)   held by another
+
+local counters = (#ARGV - 1) / 2 + 1
+
+-- One fence serves the whole batch, as its grants are of different names.
+local fence = clock()
+for _, last in ipairs(call('MGET', unpack(KEYS, counters))) do
+  fence = math.max(fence, (tonumber(last) or 0) + 1)
+end
+
+local granted = false
+local replies = each(2, function(key, at)
+  local token, lease = ARGV[at + 1], ARGV[at + 2]
+  local waits = string.byte(lease) == 45 -- '-'
+  if waits then
+    lease = sub(lease, 2)
+  end
+  if not call('SET', key, token, 'NX', 'PX', lease) then
+    local queue = call('GET', key)
+    if sub(queue, 1, 16) ~= token then
+      if waits and not string.find(queue, token, 17, true) then
+        call('APPEND', key, token)
+      end
+      local left = call('PTTL', key)
+      return left < 0 and -1000 or -1 - left
+    end
+    call('PEXPIRE', key, lease)
+  end
+  granted = true
+  return fence
+end)
+
+if granted then
+  local pairs, text = {}, format('%d', fence)
+  for i = counters, #KEYS do
+    pairs[#pairs + 1] = KEYS[i]
+    pairs[#pairs + 1] = text
+  end
+  call('MSET', unpack(pairs))
+end
+return replies

@@ -1,0 +1,62 @@
+-- The start of every script on records, after batch.lua. A record is one string:
+--
+--   completed    0x01 'c' token(16) data
+--   in progress  0x01 'p' token(16) mode(1) at-most-once('0' or '1') fingerprint(16)
+--                lease end(13 digits, Unix ms) attempt(10 digits) data check(8)
+--
+-- mode is 'r' running, 'w' running with waiters, or 'g' given up. check is the
+-- start of the SHA-1, in hex, of all before it; the data has a checksum of its own.
+
+local COMPLETED, IN_PROGRESS = '\1c', '\1p'
+
+local function now()
+  return math.floor(clock() / 1000)
+end
+
+-- read returns false for an absent key, and '' for one of another type.
+local function read(key)
+  local value = redis.pcall('GET', key)
+  if type(value) ~= 'table' then
+    return value
+  elseif not string.find(value.err, 'WRONGTYPE', 1, true) then
+    error(value)
+  end
+  return ''
+end
+
+-- parse returns nil unless value is a sound in-progress record.
+local function parse(value)
+  if not value or sub(value, 1, 2) ~= IN_PROGRESS or sub(redis.sha1hex(sub(value, 1, -9)), 1, 8) ~= sub(value, -8) then
+    return nil
+  end
+  return {
+    token = sub(value, 3, 18), mode = sub(value, 19, 19), terms = sub(value, 20, 36),
+    lease_end = tonumber(sub(value, 37, 49)), attempt = tonumber(sub(value, 50, 59)), data = sub(value, 60, -9),
+  }
+end
+
+local function build(token, mode, terms, lease_end, attempt, data)
+  local value = IN_PROGRESS .. token .. mode .. terms .. format('%013d%010d', lease_end, attempt) .. data
+  return value .. sub(redis.sha1hex(value), 1, 8)
+end
+
+local function save(key, r, ms)
+  overwrite(key, build(r.token, r.mode, r.terms, r.lease_end, r.attempt, r.data), ms)
+end
+
+-- The extra millisecond makes up for the one that now() cuts off.
+local function lease_end(lease)
+  return now() + lease + 1
+end
+
+local function lease_left(r)
+  return r.mode == 'g' and 0 or math.max(r.lease_end - now(), 0)
+end
+
+-- A record's topic is the ID at the end of its key. PUBLISH reaches every node
+-- of a cluster, so it is sent only if somebody waits.
+local function wake_waiters(key, mode)
+  if mode == 'w' then
+    wake(sub(key, -22))
+  end
+end

@@ -1,0 +1,26 @@
+// Package scripts holds the Lua transitions that package goredis runs. Each file
+// is headed by its keys, arguments and replies.
+package scripts
+
+import "embed"
+
+//go:embed *.lua
+var files embed.FS
+
+// Source returns the script with this name, such as "claim", ready for EVAL: the
+// shared files that it builds on, and then its own. It panics on an unknown name.
+func Source(name string) string {
+	parts := []string{"batch", "record", name}
+	if name == "lock" || name == "renew_lock" || name == "unlock" {
+		parts = []string{"batch", name}
+	}
+	var source []byte
+	for _, part := range parts {
+		b, err := files.ReadFile(part + ".lua")
+		if err != nil {
+			panic(err)
+		}
+		source = append(source, b...)
+	}
+	return string(source)
+}
