@@ -29,12 +29,12 @@ type holder interface {
 // lease is a context that ends when the engine can no longer be trusted to keep
 // others out. It is driven by one timer and has no goroutine.
 type lease struct {
-	context.Context //nolint:containedctx // it is one
-	cancel          context.CancelCauseFunc
-	store           *Store
-	holder          holder
-	valid           time.Duration // from the sending of a grant or renewal
-	limit           time.Time     // a fixed end; zero if there is none
+	context.Context
+	cancel context.CancelCauseFunc
+	store  *Store
+	holder holder
+	valid  time.Duration // from the sending of a grant or renewal
+	limit  time.Time     // a fixed end; zero if there is none
 
 	mu        sync.Mutex // guards the rest
 	end       time.Time

@@ -2,7 +2,7 @@ package goredis
 
 import (
 	"context"
-	"crypto/sha1" //nolint:gosec // the only digest that Lua has; it tells versions apart and protects nothing
+	"crypto/sha1" // the only digest that Lua has; it tells versions apart and protects nothing
 	"encoding/hex"
 	"fmt"
 	"strconv"
@@ -88,7 +88,7 @@ func (b *Backend) Get(ctx context.Context, k backend.Key) (backend.Record, error
 		return backend.Record{}, err
 	}
 	rec, value, err := op.record()
-	sum := sha1.Sum([]byte(value)) //nolint:gosec // see the import
+	sum := sha1.Sum([]byte(value))
 	rec.Version = hex.EncodeToString(sum[:])
 	return rec, err
 }

@@ -75,5 +75,5 @@ func (b *Backend) Unlock(_ context.Context, name backend.Digest, t backend.Token
 
 func (b *Backend) putLock(name backend.Digest, l lock) {
 	b.locks.put(name, l, l.end)
-	b.scheduleSweep()
+	b.sweepAfter(l.end)
 }

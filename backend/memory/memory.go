@@ -15,7 +15,8 @@ import (
 	"github.com/oncekey/oncekey/internal/waiting"
 )
 
-const sweepEvery = 250 * time.Millisecond
+// sweepDelay lets one sweep take many entries.
+const sweepDelay = 250 * time.Millisecond
 
 // Backend holds records and locks in memory. Several stores may share one.
 type Backend struct {
@@ -27,7 +28,8 @@ type Backend struct {
 	writes  uint64
 	fence   int64
 	users   int
-	sweeper *time.Timer // nil unless a sweep is due
+	sweeper *time.Timer
+	sweepAt time.Time // zero unless a sweep is due
 }
 
 type record struct {
@@ -55,8 +57,8 @@ func (b *Backend) Open() (done func()) {
 	return sync.OnceFunc(func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		if b.users--; b.users == 0 && b.sweeper != nil && b.sweeper.Stop() {
-			b.sweeper = nil
+		if b.users--; b.users == 0 && b.sweeper != nil {
+			b.sweeper.Stop()
 		}
 	})
 }
@@ -99,7 +101,7 @@ func (b *Backend) put(k backend.Key, row *machine.Row) {
 	}
 	b.writes++
 	b.records.put(k, record{row, b.writes}, row.Expires)
-	b.scheduleSweep()
+	b.sweepAfter(row.Expires)
 }
 
 // Get implements [backend.Backend].
@@ -145,10 +147,22 @@ func (b *Backend) Wait(ctx context.Context, k backend.Key, owner backend.Token) 
 	})
 }
 
-func (b *Backend) scheduleSweep() {
-	if b.sweeper == nil && b.users > 0 && len(b.records.queue)+len(b.locks.queue) > 0 {
-		b.sweeper = time.AfterFunc(sweepEvery, b.sweep)
+// sweepAfter has a sweep follow soon after an expiry; the zero time is none.
+func (b *Backend) sweepAfter(expiry time.Time) {
+	if expiry.IsZero() || b.users == 0 || !b.sweepAt.IsZero() && !b.sweepAt.After(expiry.Add(sweepDelay)) {
+		return
 	}
+	b.sweepAt = expiry.Add(sweepDelay)
+	if b.sweeper != nil {
+		b.sweeper.Stop()
+	}
+	b.sweeper = time.AfterFunc(time.Until(b.sweepAt), b.sweep)
+}
+
+func (b *Backend) scheduleSweep() {
+	b.sweepAt = time.Time{}
+	b.sweepAfter(b.records.earliest())
+	b.sweepAfter(b.locks.earliest())
 }
 
 func (b *Backend) sweep() {
@@ -156,7 +170,6 @@ func (b *Backend) sweep() {
 		b.mu.Lock()
 		now := time.Now()
 		if more = b.records.sweep(now) || b.locks.sweep(now); !more {
-			b.sweeper = nil
 			b.scheduleSweep()
 		}
 		b.mu.Unlock()

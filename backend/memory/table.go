@@ -63,6 +63,13 @@ func (t *table[K, V]) remove(k K) {
 	}
 }
 
+func (t *table[K, V]) earliest() time.Time {
+	if len(t.queue) == 0 {
+		return time.Time{}
+	}
+	return t.queue[0].expires
+}
+
 // sweep removes some expired entries, and reports whether there may be more.
 func (t *table[K, V]) sweep(now time.Time) bool {
 	for range sweepStep {

@@ -1,0 +1,158 @@
+// Package backendtest is the suite that every engine passes. It tests the
+// contract directly, and the rules that need an engine and a store together.
+package backendtest
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"log/slog"
+	"maps"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/backend"
+)
+
+const (
+	brief    = 60 * time.Millisecond // a lease or TTL that a test lets run out
+	long     = time.Hour             // one that it doesn't
+	deadline = 30 * time.Second
+)
+
+// Run tests an engine, once as it is and once with every command sent twice.
+//
+// connect returns a client of the engine, as another process would have: all of
+// them see the same data, which need not be empty. The tests run concurrently,
+// in real time.
+func Run(t *testing.T, connect func(*testing.T) backend.Backend) {
+	tests := maps.Clone(recordTests)
+	maps.Copy(tests, lockTests)
+	maps.Copy(tests, storeTests)
+	for mode, connect := range map[string]func(*testing.T) backend.Backend{
+		"once":  connect,
+		"twice": func(t *testing.T) backend.Backend { return twice{connect(t)} },
+	} {
+		t.Run(mode, func(t *testing.T) {
+			// Not t.Parallel, which is limited by the cores: these tests mostly wait.
+			var wg sync.WaitGroup
+			for name, test := range tests {
+				wg.Go(func() {
+					t.Run(name, func(t *testing.T) {
+						e := &env{T: t, connect: connect, key: backend.Key{Scope: random(), ID: random()}, name: rand.Text()}
+						e.b = e.open()
+						test(e)
+					})
+				})
+			}
+			wg.Wait()
+		})
+	}
+}
+
+// twice sends every command again and keeps the second reply, as a client does
+// that lost the first.
+type twice struct{ backend.Backend }
+
+func (b twice) Claim(ctx context.Context, c backend.Claim) (backend.Record, error) {
+	if rec, err := b.Backend.Claim(ctx, c); err != nil {
+		return rec, err
+	}
+	return b.Backend.Claim(ctx, c)
+}
+
+func (b twice) Update(ctx context.Context, u backend.Update) error {
+	first, second := b.Backend.Update(ctx, u), b.Backend.Update(ctx, u)
+	if u.Op == backend.Release {
+		return first // the record may be gone
+	}
+	return second
+}
+
+func (b twice) Lock(ctx context.Context, r backend.LockRequest) (backend.Grant, error) {
+	if grant, err := b.Backend.Lock(ctx, r); err != nil {
+		return grant, err
+	}
+	r.Wait = 0
+	return b.Backend.Lock(context.WithoutCancel(ctx), r)
+}
+
+func (b twice) RenewLock(ctx context.Context, name backend.Digest, t backend.Token, lease time.Duration) error {
+	_ = b.Backend.RenewLock(ctx, name, t, lease)
+	return b.Backend.RenewLock(ctx, name, t, lease)
+}
+
+func (b twice) Unlock(ctx context.Context, name backend.Digest, t backend.Token) error {
+	first := b.Backend.Unlock(ctx, name, t)
+	_ = b.Backend.Unlock(ctx, name, t)
+	return first
+}
+
+// env is one test, with a key and a name of its own.
+type env struct {
+	*testing.T
+	connect func(*testing.T) backend.Backend
+	b       backend.Backend
+	key     backend.Key
+	name    string
+}
+
+func random() (b [16]byte) {
+	_, _ = rand.Read(b[:])
+	return b
+}
+
+func (e *env) open() backend.Backend {
+	b := e.connect(e.T)
+	e.Cleanup(b.Open())
+	return b
+}
+
+func (e *env) store(b backend.Backend, lease time.Duration) *oncekey.Store {
+	e.Helper()
+	s, err := oncekey.New(b, oncekey.Options{Lease: lease, Logger: slog.New(slog.DiscardHandler)})
+	e.is(err, nil)
+	e.Cleanup(func() { _ = s.Close() })
+	return s
+}
+
+func (e *env) is(got, want error) {
+	e.Helper()
+	if !errors.Is(got, want) {
+		e.Fatalf("got the error %v, want %v", got, want)
+	}
+}
+
+func equal[T comparable](e *env, what string, got, want T) {
+	e.Helper()
+	if got != want {
+		e.Fatalf("%s: got %v, want %v", what, got, want)
+	}
+}
+
+func (e *env) eventually(what string, holds func() bool) {
+	e.Helper()
+	for start := time.Now(); !holds(); time.Sleep(10 * time.Millisecond) {
+		if time.Since(start) > deadline {
+			e.Fatalf("timed out waiting until %s", what)
+		}
+	}
+}
+
+func receive[T any](e *env, what string, c <-chan T) (v T) {
+	e.Helper()
+	select {
+	case v = <-c:
+	case <-time.After(deadline):
+		e.Fatalf("timed out waiting for %s", what)
+	}
+	return v
+}
+
+func async[T any](f func() T) <-chan T {
+	c := make(chan T, 1)
+	go func() { c <- f() }()
+	return c
+}

@@ -1,0 +1,188 @@
+package backendtest
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/backend"
+)
+
+var lockTests = map[string]func(*env){
+	"LockChecksItsToken":           lockChecksToken,
+	"LockLapsesUnlessRenewed":      lockLapses,
+	"LockWaitEnds":                 lockWaitEnds,
+	"LockWithAFixedTTL":            lockWithFixedTTL,
+	"LockWaiterIsNotOvertaken":     waiterIsNotOvertaken,
+	"Rule8FencesRiseUnderLoad":     fencesRise,
+	"Rule8ContextEndsBeforeUnlock": contextEndsFirst,
+}
+
+func (e *env) newLock(lease, wait time.Duration) backend.LockRequest {
+	return backend.LockRequest{Name: e.key.ID, Token: random(), Lease: lease, Wait: wait}
+}
+
+func (e *env) locked(b backend.Backend, r backend.LockRequest) backend.Grant {
+	e.Helper()
+	grant, err := b.Lock(e.Context(), r)
+	e.is(err, nil)
+	if grant.Fence <= 0 || grant.Valid <= 0 || grant.Valid > r.Lease || grant.Sent.IsZero() || time.Since(grant.Sent) < 0 {
+		e.Fatalf("got the grant %+v", grant)
+	}
+	return grant
+}
+
+func (e *env) busy(b backend.Backend) {
+	e.Helper()
+	_, err := b.Lock(e.Context(), e.newLock(long, 0))
+	e.is(err, backend.ErrBusy)
+}
+
+func lockChecksToken(e *env) {
+	ctx, other := e.Context(), e.open()
+	e.granted(e.newClaim(long), 1) // a record with the same digest is another thing
+	first, second := e.newLock(long, 0), e.newLock(long, 0)
+	fence := e.locked(e.b, first).Fence
+	e.busy(e.b)
+	e.is(other.Unlock(ctx, second.Name, second.Token), backend.ErrStale)
+	e.is(other.RenewLock(ctx, second.Name, second.Token, long), backend.ErrStale)
+	e.busy(other)
+	e.is(e.b.RenewLock(ctx, first.Name, first.Token, long), nil)
+	e.is(e.b.Unlock(ctx, first.Name, first.Token), nil)
+	e.is(e.b.RenewLock(ctx, first.Name, first.Token, long), backend.ErrStale)
+
+	equal(e, "the fence rose", e.locked(other, second).Fence > fence, true)
+	e.is(e.b.Unlock(ctx, first.Name, first.Token), backend.ErrStale)
+	e.busy(e.b)
+	equal(e, "the record", e.get().State, backend.Running)
+}
+
+func lockLapses(e *env) {
+	ctx, other := e.Context(), e.open()
+	first, second := e.newLock(4*brief, 0), e.newLock(2*time.Second, deadline)
+	old := e.locked(e.b, first)
+	next := e.locked(other, second)
+	equal(e, "the first lease had ended", time.Since(old.Sent) >= old.Valid, true)
+	equal(e, "the fence rose", next.Fence > old.Fence, true)
+	e.is(other.RenewLock(ctx, second.Name, second.Token, long), nil)
+	e.is(e.b.RenewLock(ctx, first.Name, first.Token, long), backend.ErrStale)
+	e.is(e.b.Unlock(ctx, first.Name, first.Token), backend.ErrStale)
+	time.Sleep(second.Lease + brief)
+	e.busy(e.b)
+}
+
+func lockWaitEnds(e *env) {
+	holder, s := e.store(e.b, long), e.store(e.connect(e.T), long)
+	held, err := holder.Lock(e.Context(), e.name, oncekey.LockOptions{})
+	e.is(err, nil)
+
+	start := time.Now()
+	_, err = s.Lock(e.Context(), e.name, oncekey.LockOptions{Wait: 3 * brief})
+	e.is(err, oncekey.ErrLocked)
+	equal(e, "it waited", time.Since(start) >= 3*brief, true)
+
+	ctx, cancel := context.WithCancel(e.Context())
+	time.AfterFunc(brief, cancel)
+	_, err = s.Lock(ctx, e.name, oncekey.LockOptions{Wait: oncekey.Forever})
+	e.is(err, context.Canceled)
+
+	time.AfterFunc(brief, func() { _ = s.Close() })
+	_, err = s.Lock(e.Context(), e.name, oncekey.LockOptions{Wait: long})
+	e.is(err, oncekey.ErrClosed)
+
+	// With leases of an hour, anything that they left would be in the way.
+	e.is(held.Unlock(), nil)
+	_, err = holder.Lock(e.Context(), e.name, oncekey.LockOptions{Wait: deadline})
+	e.is(err, nil)
+}
+
+func lockWithFixedTTL(e *env) {
+	s, other := e.store(e.b, brief), e.store(e.connect(e.T), long)
+	start := time.Now()
+	first, err := s.Lock(e.Context(), e.name, oncekey.LockOptions{TTL: time.Second})
+	e.is(err, nil)
+	second, err := other.Lock(e.Context(), e.name, oncekey.LockOptions{Wait: deadline})
+	e.is(err, nil)
+	e.is(context.Cause(first.Context()), oncekey.ErrLeaseLost)
+	equal(e, "it lasted its TTL", time.Since(start) >= time.Second, true)
+	e.is(first.Unlock(), oncekey.ErrLeaseLost)
+	e.is(second.Unlock(), nil)
+}
+
+// Callers that never wait, and callers that always come back, both keep the lock busy.
+func waiterIsNotOvertaken(e *env) {
+	greedy, s := e.store(e.b, long), e.store(e.connect(e.T), long)
+	ctx, cancel := context.WithCancel(e.Context())
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer cancel()
+	var turns atomic.Int32
+	for _, wait := range []time.Duration{0, long, long} {
+		wg.Go(func() {
+			for ctx.Err() == nil {
+				l, err := greedy.Lock(ctx, e.name, oncekey.LockOptions{Wait: wait})
+				if err == nil {
+					turns.Add(1)
+				}
+				time.Sleep(20 * time.Millisecond)
+				_ = l.Unlock()
+			}
+		})
+	}
+	e.eventually("the lock is busy", func() bool { return turns.Load() > 2 })
+	// The fewest, since a turn also passes while a slow request is on its way.
+	fewest := int32(1 << 30)
+	for range 5 {
+		before := turns.Load()
+		l, err := s.Lock(ctx, e.name, oncekey.LockOptions{Wait: deadline})
+		e.is(err, nil)
+		fewest = min(fewest, turns.Load()-before)
+		e.is(l.Unlock(), nil)
+	}
+	if fewest > 4 {
+		e.Fatalf("others got at least %d turns during each wait", fewest)
+	}
+}
+
+func fencesRise(e *env) {
+	stores := []*oncekey.Store{e.store(e.b, long), e.store(e.connect(e.T), long)}
+	var inside, last atomic.Int64
+	var wg sync.WaitGroup
+	for i := range 8 {
+		wg.Go(func() {
+			for range 10 {
+				l, err := stores[i%2].Lock(e.Context(), e.name, oncekey.LockOptions{Wait: deadline})
+				if err != nil {
+					e.Error(err)
+					return
+				}
+				if inside.Add(1) != 1 || last.Swap(l.Fence()) >= l.Fence() {
+					e.Error("two holders, or a fence that didn't rise")
+				}
+				time.Sleep(time.Millisecond)
+				inside.Add(-1)
+				if err := l.Unlock(); err != nil {
+					e.Error(err)
+				}
+			}
+		})
+	}
+	wg.Wait()
+}
+
+func contextEndsFirst(e *env) {
+	var l *oncekey.Lock
+	s := e.store(&faulty{Backend: e.b, unlock: func() error {
+		if l.Context().Err() == nil {
+			return errors.New("the context was alive")
+		}
+		return nil
+	}}, long)
+	l, err := s.Lock(e.Context(), e.name, oncekey.LockOptions{})
+	e.is(err, nil)
+	e.is(l.Context().Err(), nil)
+	e.is(l.Unlock(), nil)
+}

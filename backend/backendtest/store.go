@@ -1,0 +1,236 @@
+package backendtest
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/backend"
+)
+
+var storeTests = map[string]func(*env){
+	"DuplicatesShareOneRun":             duplicatesShareRun,
+	"OneWaiterTakesOver":                oneWaiterTakesOver,
+	"ResultOverTheEngineLimit":          resultOverLimit,
+	"Rule4LeaseEndsWithoutRenewals":     leaseEndsLocally,
+	"Rule4LateGrantStartsNoWork":        lateGrantStartsNoWork,
+	"Rule5UnansweredClaimIsReleased":    unansweredClaimIsReleased,
+	"Rule7ForgetAndSettleSpareTheOwner": operatorsSpareOwner,
+	"EraseKeepsKeysDone":                eraseKeepsKeysDone,
+}
+
+var errFault = errors.New("injected fault")
+
+// faulty runs a hook, where set, after a claim and before a renewal or an unlock.
+type faulty struct {
+	backend.Backend
+	claimed, renew, unlock func() error
+}
+
+func (b *faulty) Claim(ctx context.Context, c backend.Claim) (backend.Record, error) {
+	rec, err := b.Backend.Claim(ctx, c)
+	if err == nil && b.claimed != nil {
+		err = b.claimed()
+	}
+	return rec, err
+}
+
+func (b *faulty) Update(ctx context.Context, u backend.Update) error {
+	if u.Op == backend.Renew && b.renew != nil {
+		if err := b.renew(); err != nil {
+			return err
+		}
+	}
+	return b.Backend.Update(ctx, u)
+}
+
+func (b *faulty) Unlock(ctx context.Context, name backend.Digest, t backend.Token) error {
+	if b.unlock != nil {
+		if err := b.unlock(); err != nil {
+			return err
+		}
+	}
+	return b.Backend.Unlock(ctx, name, t)
+}
+
+func (e *env) request(wait time.Duration) oncekey.Request {
+	return oncekey.Request{Scope: e.name, Key: "{käy}/*", Wait: wait}
+}
+
+func (e *env) state(s *oncekey.Store) oncekey.State {
+	e.Helper()
+	st, err := s.Inspect(e.Context(), e.name, e.request(0).Key)
+	e.is(err, nil)
+	return st.State
+}
+
+func attemptNumber(ctx context.Context) (int, error) { return oncekey.Attempt(ctx), nil }
+
+func fail(context.Context) (int, error) { return 0, errFault }
+
+// crowd sends duplicates from two stores, and returns how many got want.
+func (e *env) crowd(work func(context.Context) (int, error), want int) int32 {
+	stores := []*oncekey.Store{e.store(e.b, long), e.store(e.connect(e.T), long)}
+	var got atomic.Int32
+	var wg sync.WaitGroup
+	for i := range 12 {
+		wg.Go(func() {
+			if res, err := oncekey.Do(e.Context(), stores[i%2], e.request(deadline), work); err == nil && res.Value == want {
+				got.Add(1)
+			} else if !errors.Is(err, errFault) {
+				e.Errorf("got %+v, %v", res, err)
+			}
+		})
+	}
+	wg.Wait()
+	return got.Load()
+}
+
+func duplicatesShareRun(e *env) {
+	var runs atomic.Int32
+	equal(e, "answers", e.crowd(func(context.Context) (int, error) {
+		time.Sleep(brief)
+		return int(runs.Add(1)), nil
+	}, 1), 12)
+	equal(e, "runs", runs.Load(), 1)
+}
+
+func oneWaiterTakesOver(e *env) {
+	var runs atomic.Int32
+	equal(e, "answers", e.crowd(func(ctx context.Context) (int, error) {
+		time.Sleep(brief)
+		if runs.Add(1) == 1 {
+			return fail(ctx)
+		}
+		return attemptNumber(ctx)
+	}, 2), 11)
+	equal(e, "runs", runs.Load(), 2)
+}
+
+// smallData is an engine with a lower limit.
+type smallData struct{ backend.Backend }
+
+func (b smallData) MaxData() int { return min(b.Backend.MaxData(), 2<<20) }
+
+func resultOverLimit(e *env) {
+	b := smallData{e.b}
+	s, big := e.store(b, long), make([]byte, b.MaxData()+1)
+	_, _ = rand.Read(big)
+	work := func(context.Context) ([]byte, error) { return big, nil }
+	res, err := oncekey.Do(e.Context(), s, e.request(0), work)
+	e.is(errors.Join(err, res.StoreErr), nil)
+	equal(e, "the first caller's bytes", len(res.Value), len(big))
+	res, err = oncekey.Do(e.Context(), s, e.request(0), work)
+	e.is(err, oncekey.ErrResultNotStored)
+	equal(e, "outcome", res.Outcome, oncekey.OutcomeDone)
+}
+
+func leaseEndsLocally(e *env) {
+	var tries atomic.Int32
+	s := e.store(&faulty{Backend: e.b, renew: func() error { tries.Add(1); return errFault }}, 2*time.Second)
+	other := e.store(e.connect(e.T), long)
+	res, err := oncekey.Do(e.Context(), s, e.request(0), func(ctx context.Context) (int, error) {
+		second, err := oncekey.Do(e.Context(), other, e.request(deadline), func(inner context.Context) (int, error) {
+			e.is(context.Cause(ctx), oncekey.ErrLeaseLost)
+			return attemptNumber(inner)
+		})
+		e.is(err, nil)
+		equal(e, "the second attempt", second.Value, 2)
+		return 1, nil
+	})
+	e.is(err, oncekey.ErrLeaseLost)
+	equal(e, "result", res, oncekey.Result[int]{Value: 1, Attempt: 1, Outcome: oncekey.OutcomeUnknown})
+	equal(e, "the renewal was retried", tries.Load() > 1, true)
+	res, err = oncekey.Do(e.Context(), s, e.request(0), fail)
+	e.is(err, nil)
+	equal(e, "the stored result", res.Value, 2)
+}
+
+func lateGrantStartsNoWork(e *env) {
+	s := e.store(&faulty{Backend: e.b, claimed: func() error { time.Sleep(2 * brief); return nil }}, brief)
+	res, err := oncekey.Do(e.Context(), s, e.request(0), attemptNumber)
+	e.is(err, oncekey.ErrUnavailable)
+	equal(e, "result", res, oncekey.Result[int]{})
+	e.eventually("the claim is released", func() bool { return e.state(s) == oncekey.StateAbsent })
+}
+
+func unansweredClaimIsReleased(e *env) {
+	ctx, cancel := context.WithCancel(e.Context())
+	defer cancel()
+	for _, c := range []struct {
+		claimed func() error
+		want    error
+	}{
+		{func() error { return errFault }, oncekey.ErrUnavailable},
+		{func() error { cancel(); return nil }, context.Canceled},
+	} {
+		s := e.store(&faulty{Backend: e.b, claimed: c.claimed}, long)
+		res, err := oncekey.Do(ctx, s, e.request(0), attemptNumber)
+		e.is(err, c.want)
+		equal(e, "result", res, oncekey.Result[int]{})
+		e.eventually("the claim is released", func() bool { return e.state(s) == oncekey.StateAbsent })
+	}
+}
+
+func operatorsSpareOwner(e *env) {
+	ctx, s, r := e.Context(), e.store(e.b, long), e.request(0)
+	r.AtMostOnce, r.TTL = true, oncekey.Forever
+	listed := func() (n int) {
+		for st, err := range s.Interrupted(ctx) {
+			// Other tests leave records that no store wrote.
+			if !errors.Is(err, oncekey.ErrUnreadable) {
+				e.is(err, nil)
+			}
+			if st.Scope == r.Scope && st.Key == r.Key && st.AtMostOnce {
+				n++
+			}
+		}
+		return n
+	}
+	interrupt := func() {
+		_, err := oncekey.Do(ctx, s, r, func(ctx context.Context) (int, error) {
+			e.is(s.Forget(ctx, r.Scope, r.Key), oncekey.ErrInProgress)
+			e.is(s.Settle(ctx, r.Scope, r.Key), oncekey.ErrInProgress)
+			return fail(ctx)
+		})
+		e.is(err, errFault)
+		_, err = oncekey.Do(ctx, s, r, attemptNumber)
+		e.is(err, oncekey.ErrOutcomeUnknown)
+	}
+	interrupt()
+	e.is(s.Forget(ctx, r.Scope, r.Key), nil)
+	interrupt()
+	equal(e, "listed as interrupted", listed(), 1)
+	e.is(s.Settle(ctx, r.Scope, r.Key), nil)
+	equal(e, "listed after Settle", listed(), 0)
+	_, err := oncekey.Do(ctx, s, r, attemptNumber)
+	e.is(err, oncekey.ErrResultNotStored)
+	st, err := s.Inspect(ctx, r.Scope, r.Key)
+	e.is(err, nil)
+	equal(e, "it never expires", st.Expires.IsZero(), true)
+}
+
+func eraseKeepsKeysDone(e *env) {
+	ctx, s := e.Context(), e.store(e.b, long)
+	requests := []oncekey.Request{{Scope: e.name, Key: "a"}, {Scope: e.name, Key: "b"}, {Scope: e.name + "*", Key: "a"}}
+	for _, r := range requests {
+		_, err := oncekey.Do(ctx, s, r, attemptNumber)
+		e.is(err, nil)
+	}
+	_, err := oncekey.Do(ctx, s, e.request(0), fail)
+	e.is(err, errFault)
+	for _, want := range []int{2, 0} {
+		n, err := s.Erase(ctx, e.name)
+		e.is(err, nil)
+		equal(e, "erased", n, want)
+	}
+	for i, want := range []error{oncekey.ErrResultNotStored, oncekey.ErrResultNotStored, nil} {
+		_, err := oncekey.Do(ctx, s, requests[i], fail)
+		e.is(err, want)
+	}
+	equal(e, "the unfinished key", e.state(s), oncekey.StateInterrupted)
+}
