@@ -28,14 +28,14 @@ func (r *run) claim(ctx context.Context) (stored []byte, err error) {
 		sent := time.Now()
 		rec, err := s.backend.Claim(ctx, r.claimed)
 		if err != nil {
-			return nil, r.abandon(ctx, unavailable(ctx, err))
+			return nil, r.abandon(ctx, true, unavailable(ctx, err))
 		}
 		if rec.State == backend.Running && rec.Token == r.claimed.Token {
 			if time.Since(sent) < s.lease {
 				return nil, r.begin(ctx, rec.Attempt, sent)
 			}
 			if late++; late == maxLateGrants {
-				return nil, r.abandon(ctx, unavailable(ctx, errLateGrant))
+				return nil, r.abandon(ctx, true, unavailable(ctx, errLateGrant))
 			}
 			continue
 		}
@@ -56,22 +56,18 @@ func (r *run) claim(ctx context.Context) (stored []byte, err error) {
 
 func (r *run) begin(ctx context.Context, attempt int, sent time.Time) error {
 	if err := ctx.Err(); err != nil {
-		return r.abandon(ctx, err)
+		return r.abandon(ctx, false, err)
 	}
 	r.info.Number = attempt
-	if !r.lease.start(ctx, sent) {
-		return r.abandon(ctx, ErrClosed)
+	if !r.start(ctx, sent) {
+		return r.abandon(ctx, false, ErrClosed)
 	}
 	return nil
 }
 
 // abandon releases a claim that may have been granted, and returns why.
-func (r *run) abandon(ctx context.Context, why error) error {
-	failed := errors.Is(why, ErrUnavailable)
-	if failed {
-		r.store.emit(r.event(EventEngineError, why))
-	}
-	r.store.withdraw(ctx, r, failed, r.send(backend.Release, nil))
+func (r *run) abandon(ctx context.Context, unanswered bool, why error) error {
+	r.store.withdraw(ctx, r, unanswered, why, r.send(backend.Release, nil))
 	return why
 }
 

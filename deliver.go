@@ -85,9 +85,12 @@ func (s *Store) retry(ctx context.Context, send lastWord, failure error) (resent
 }
 
 // withdraw undoes a claim or lock request that may have been granted although
-// nobody will use it. The caller waits for that only if the engine seems well.
-func (s *Store) withdraw(ctx context.Context, h holder, engineFailed bool, send lastWord) {
-	if !engineFailed || !s.withdrawLater(send) {
+// nobody will use it. The caller waits for that only if the engine has answered.
+func (s *Store) withdraw(ctx context.Context, h holder, unanswered bool, why error, send lastWord) {
+	if errors.Is(why, ErrUnavailable) {
+		s.emit(h.event(EventEngineError, why))
+	}
+	if !unanswered || !s.withdrawLater(send) {
 		_, _ = s.deliver(ctx, minPatience, h, send)
 	}
 }

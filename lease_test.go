@@ -69,7 +69,7 @@ func TestLongWorkKeepsItsLeaseThroughAnOutage(t *testing.T) {
 		is(t, err, nil)
 		time.Sleep(time.Second - 1)
 		repeat(t, other, request, replayed(1, 1), nil)
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		repeat(t, other, request, ran(1), nil)
 	})
 }

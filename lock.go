@@ -99,10 +99,12 @@ func (l *Lock) acquire(ctx context.Context, fixed time.Duration) error {
 		}
 	}
 
-	switch busy := errors.Is(err, backend.ErrBusy); {
+	busy := errors.Is(err, backend.ErrBusy)
+	unanswered := err != nil && !busy
+	switch {
 	case busy && h.request.Wait == 0:
 		return ErrLocked
-	case err != nil && !busy:
+	case unanswered:
 		err = unavailable(ctx, err)
 	case ctx.Err() != nil:
 		err = fmt.Errorf("oncekey: waiting for the lock: %w", ctx.Err())
@@ -120,11 +122,7 @@ func (l *Lock) acquire(ctx context.Context, fixed time.Duration) error {
 		}
 		err = ErrClosed
 	}
-	failed := errors.Is(err, ErrUnavailable)
-	if failed {
-		s.emit(h.event(EventEngineError, err))
-	}
-	s.withdraw(ctx, h, failed, h.surrender)
+	s.withdraw(ctx, h, unanswered, err, h.surrender)
 	return err
 }
 

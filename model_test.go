@@ -50,7 +50,7 @@ func TestAgainstModel(t *testing.T) {
 	}))
 	t.Run("miniredis", func(t *testing.T) {
 		is(t, flag.Set("rapid.checks", "15"), nil) // each script call builds a Lua VM
-		defer flag.Set("rapid.checks", "100")
+		defer func() { is(t, flag.Set("rapid.checks", "100"), nil) }()
 		b, server := newMiniredis(t)
 		rapid.Check(t, func(t *rapid.T) {
 			server.FlushAll()

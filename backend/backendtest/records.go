@@ -296,7 +296,8 @@ func scanFinds(e *env) {
 				e.Fatalf("a scan with %+v missed a key", f)
 			}
 		}
-		for range e.b.Scan(e.Context(), f) {
+		for _, err := range e.b.Scan(e.Context(), f) {
+			e.is(err, nil)
 			break // the runtime panics if the scan goes on
 		}
 	}

@@ -1,0 +1,52 @@
+package goredis_test
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"testing"
+	"time"
+
+	"github.com/alicebob/miniredis/v2"
+	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/logging"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/backend/backendtest"
+	"github.com/oncekey/oncekey/backend/goredis"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+func init() { logging.Disable() }
+
+func contract(t *testing.T, addr string, o goredis.Options) {
+	backendtest.Run(t, func(t *testing.T) backend.Backend { return goredis.New(testserver.RedisClient(t, addr), o) })
+}
+
+func TestContractOnMiniredis(t *testing.T) {
+	m := miniredis.RunT(t)
+	m.ClockTTL(true)
+	contract(t, m.Addr(), goredis.Options{})
+}
+
+func TestContractOnRedis(t *testing.T) {
+	contract(t, testserver.Redis(t).Addr, goredis.Options{Prefix: `a[b]*\:`})
+}
+
+func newStore(t testing.TB, c redis.UniversalClient, lease time.Duration) *oncekey.Store {
+	t.Helper()
+	s, err := oncekey.New(goredis.New(c, goredis.Options{}), oncekey.Options{Lease: lease, Logger: slog.New(slog.DiscardHandler)})
+	is(t, err, nil)
+	t.Cleanup(func() { _ = s.Close() })
+	return s
+}
+
+func is(t testing.TB, got, want error) {
+	t.Helper()
+	if !errors.Is(got, want) {
+		t.Fatalf("got the error %v, want %v", got, want)
+	}
+}
+
+func attemptNumber(ctx context.Context) (int, error) { return oncekey.Attempt(ctx), nil }

@@ -1,0 +1,124 @@
+package goredis_test
+
+import (
+	"context"
+	"strconv"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+const lockKeys = "oncekey:l:*"
+
+func lock(t *testing.T, s *oncekey.Store, name string) *oncekey.Lock {
+	t.Helper()
+	l, err := s.Lock(t.Context(), name, oncekey.LockOptions{})
+	is(t, err, nil)
+	return l
+}
+
+func TestLostRepliesLeaveNoLock(t *testing.T) {
+	p := newProxied(t, time.Hour)
+	p.onNextScript(true, cut)
+	l := lock(t, p.store, "name")
+	p.onNextScript(true, cut)
+	is(t, l.Unlock(), nil)
+	p.eventuallyNoKeys(t, lockKeys)
+
+	ctx, cancel := context.WithCancel(t.Context())
+	p.onNextScript(true, func() testserver.Verdict { cancel(); return testserver.Swallow })
+	_, err := p.store.Lock(ctx, "name", oncekey.LockOptions{})
+	is(t, err, context.Canceled)
+	p.eventuallyNoKeys(t, lockKeys)
+}
+
+func TestLockThatItsReleaseOvertookIsUndone(t *testing.T) {
+	p := newProxied(t, time.Hour)
+	ctx, cancel := context.WithCancel(t.Context())
+	returned := make(chan struct{})
+	p.onNextScript(false, func() testserver.Verdict {
+		cancel()
+		<-returned
+		return testserver.Pass
+	})
+	_, err := p.store.Lock(ctx, "name", oncekey.LockOptions{})
+	close(returned)
+	is(t, err, context.Canceled)
+	testserver.Eventually(t, "the request arrives", func() bool { return p.calls(t, "set") > 0 })
+	p.eventuallyNoKeys(t, lockKeys)
+}
+
+func TestFencesRiseAfterAnEmptyRestart(t *testing.T) {
+	p := newProxied(t, time.Hour)
+	first := lock(t, p.direct, "name")
+	p.server.Restart()
+	second := lock(t, p.store, "name")
+	if second.Fence() <= first.Fence() {
+		t.Errorf("the fence went from %d to %d", first.Fence(), second.Fence())
+	}
+	_, _ = p.direct.Inspect(t.Context(), "", "reconnect")
+	is(t, first.Unlock(), oncekey.ErrLeaseLost)
+	is(t, second.Unlock(), nil)
+}
+
+func TestFencesRiseWhenTheClockIsBehind(t *testing.T) {
+	p := newProxied(t, time.Hour)
+	l := lock(t, p.direct, "name")
+	is(t, l.Unlock(), nil)
+	ahead := l.Fence() + time.Hour.Microseconds()
+	is(t, p.admin.Set(t.Context(), p.admin.Keys(t.Context(), "*").Val()[0], ahead, 0).Err(), nil)
+	for i := range int64(2) {
+		if l = lock(t, p.direct, "name"); l.Fence() != ahead+i+1 {
+			t.Errorf("got the fence %d after %d", l.Fence(), ahead+i)
+		}
+		is(t, l.Unlock(), nil)
+	}
+}
+
+func TestManyNamesLeaveFewKeys(t *testing.T) {
+	p := newProxied(t, time.Hour)
+	var wg sync.WaitGroup
+	for worker := range 250 {
+		wg.Go(func() {
+			for i := range 400 {
+				l, err := p.direct.Lock(t.Context(), strconv.Itoa(worker*400+i), oncekey.LockOptions{})
+				if err != nil || l.Unlock() != nil {
+					t.Error(err, l.Unlock())
+					return
+				}
+			}
+		})
+	}
+	wg.Wait()
+	if got := p.admin.DBSize(t.Context()).Val(); got != 64 {
+		t.Errorf("%d keys are left, want the 64 fence counters", got)
+	}
+}
+
+func TestOnlyOneWaiterOfAProcessAsksRedis(t *testing.T) {
+	const waiters = 50
+	p := newProxied(t, time.Hour)
+	held := lock(t, p.direct, "name")
+	var wg sync.WaitGroup
+	for range waiters {
+		wg.Go(func() {
+			l, err := p.store.Lock(t.Context(), "name", oncekey.LockOptions{Wait: time.Minute})
+			if err != nil || l.Unlock() != nil {
+				t.Error(err, l.Unlock())
+			}
+		})
+	}
+	testserver.Eventually(t, "one has queued and subscribed", func() bool { return p.calls(t, "append") > 0 && p.calls(t, "subscribe") > 0 })
+	if got := p.calls(t, "append"); got != 1 {
+		t.Errorf("%d waiters are queued in Redis", got)
+	}
+	is(t, held.Unlock(), nil)
+	wg.Wait()
+	// Each joins the queue, confirms and unlocks. A stampede would be quadratic.
+	if got := p.calls(t, "evalsha"); got > 4*waiters || p.calls(t, "publish") == 0 {
+		t.Errorf("%d script calls and %d messages for %d waiters", got, p.calls(t, "publish"), waiters)
+	}
+}
