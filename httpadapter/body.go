@@ -1,0 +1,91 @@
+package httpadapter
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+)
+
+// readBody buffers what is left of the request's body. Memory follows the bytes
+// that arrive, not the length that the client declares.
+func readBody(r *http.Request, limit int64) ([]byte, *Problem) {
+	if r.ContentLength > limit {
+		return nil, tooLarge(&http.MaxBytesError{Limit: limit})
+	}
+	if r.Body == nil || r.Body == http.NoBody {
+		return nil, nil
+	}
+	var body []byte
+	for {
+		if size := int64(len(body)); len(body) == cap(body) {
+			// The extra byte leaves room to meet the end, or to pass the limit.
+			room := min(max(size, 2048), limit-size)
+			if size <= r.ContentLength {
+				room = min(room, r.ContentLength-size)
+			}
+			body = append(make([]byte, 0, size+room+1), body...)
+		}
+		n, err := r.Body.Read(body[len(body):cap(body)])
+		body = body[:len(body)+n]
+		if int64(len(body)) > limit {
+			return nil, tooLarge(&http.MaxBytesError{Limit: limit})
+		}
+		if err == nil {
+			continue
+		}
+		if err == io.EOF { //nolint:errorlint // a wrapped EOF is a failure
+			return body, nil
+		}
+		if outer, ok := errors.AsType[*http.MaxBytesError](err); ok {
+			return nil, tooLarge(outer)
+		}
+		if errors.Is(err, http.ErrBodyReadAfterClose) {
+			return body, nil // outer middleware has read it: see bodyTaken
+		}
+		return nil, bodyIncomplete.because(err)
+	}
+}
+
+func tooLarge(err *http.MaxBytesError) *Problem {
+	return bodyTooLarge.saying(fmt.Sprintf("Nothing was done. Send at most %d bytes.", err.Limit), err)
+}
+
+// bodyTaken reports whether outer middleware has read bytes that body now lacks.
+func bodyTaken(r *http.Request, body []byte) bool {
+	if len(body) == 0 {
+		// Without a declared length, only the type tells a taken body from an empty one.
+		return r.ContentLength > 0 || r.ContentLength < 0 && r.Header.Get("Content-Type") != ""
+	}
+	// Middleware that decompresses leaves ContentLength stale. It either keeps
+	// Content-Encoding or removes the Content-Length header.
+	return int64(len(body)) < r.ContentLength && r.Header.Get("Content-Length") != "" && r.Header.Get("Content-Encoding") == ""
+}
+
+// loan is a copy of a request that reads the buffered body. User code may parse
+// it without taking anything from the next reader.
+type loan struct {
+	request http.Request
+	body    bufferedBody
+}
+
+type bufferedBody struct{ bytes.Reader }
+
+func (*bufferedBody) Close() error { return nil }
+
+func (l *loan) of(r *http.Request, body []byte) *http.Request {
+	l.request = *r
+	if r.Body != nil && r.Body != http.NoBody {
+		l.body.Reset(body)
+		l.request.Body = &l.body
+	}
+	return &l.request
+}
+
+// end removes uploads that were parsed on the copy, which the server never sees.
+func (l *loan) end(original *http.Request) {
+	if form := l.request.MultipartForm; form != nil && form != original.MultipartForm {
+		_ = form.RemoveAll() // as in net/http, nobody is left to tell
+	}
+}

@@ -1,0 +1,180 @@
+package httpadapter
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"errors"
+	"io"
+	"maps"
+	"mime"
+	"mime/multipart"
+	"net/http"
+	"net/textproto"
+	"net/url"
+	"slices"
+	"strings"
+)
+
+const (
+	urlencodedType = "application/x-www-form-urlencoded"
+	multipartType  = "multipart/form-data"
+
+	maxFields = 10_000
+)
+
+var (
+	errNotForm       = errors.New("the body is not a form")
+	errTooManyFields = errors.New("the form has more than 10000 fields")
+	errUnnamedPart   = errors.New("a part of the form has no name")
+)
+
+// field is one query parameter, form field or uploaded file. Its text is the
+// client's bytes, in whatever charset they came.
+type field struct {
+	name  string
+	value string // of a file, the SHA-256 of its content
+	file  bool
+	meta  string // a digest of a part's file name and headers; "" if it has none
+}
+
+// formFields returns the fields of a urlencoded or multipart body, sorted by
+// name, with repeated names in their order. If outer middleware has parsed the
+// body away, they come from what it left in r.
+func formFields(r *http.Request, body []byte) ([]field, error) {
+	mediaType, params, err := mime.ParseMediaType(r.Header.Get("Content-Type"))
+	switch {
+	case err != nil:
+		return nil, errNotForm
+	case mediaType == urlencodedType && len(body) == 0:
+		return valueFields(r.PostForm), nil
+	case mediaType == urlencodedType:
+		return queryFields(string(body))
+	case mediaType != multipartType:
+		return nil, errNotForm
+	}
+	fields, err := multipartFields(body, params["boundary"])
+	if (err != nil || len(fields) == 0) && hasParsedMultipart(r) {
+		return parsedMultipartFields(r.MultipartForm) // body is what followed the last part
+	}
+	return fields, err
+}
+
+// hasParsedMultipart is false after MultipartReader, which leaves an empty form.
+func hasParsedMultipart(r *http.Request) bool {
+	return r.MultipartForm != nil && len(r.MultipartForm.Value)+len(r.MultipartForm.File) > 0
+}
+
+func queryFields(query string) ([]field, error) {
+	if query == "" {
+		return nil, nil
+	}
+	if strings.Count(query, "&") >= maxFields {
+		return nil, errTooManyFields
+	}
+	values, err := url.ParseQuery(query)
+	if err != nil {
+		return nil, err
+	}
+	return valueFields(values), nil
+}
+
+func valueFields(values url.Values) []field {
+	fields := make([]field, 0, len(values))
+	for name, list := range values {
+		for _, value := range list {
+			fields = append(fields, field{name: name, value: value})
+		}
+	}
+	return sortFields(fields)
+}
+
+func sortFields(fields []field) []field {
+	slices.SortStableFunc(fields, func(a, b field) int { return strings.Compare(a.name, b.name) })
+	return fields
+}
+
+func multipartFields(body []byte, boundary string) ([]field, error) {
+	var fields []field
+	parts := multipart.NewReader(bytes.NewReader(body), boundary)
+	buf := make([]byte, 4096)
+	for {
+		part, err := parts.NextPart()
+		switch {
+		case err == io.EOF: //nolint:errorlint // a wrapped EOF is a form that was cut short
+			// So is a bare one that comes inside a part's header.
+			if !bytes.Contains(body, []byte("--"+boundary+"--")) {
+				return nil, io.ErrUnexpectedEOF
+			}
+			return sortFields(fields), nil
+		case err != nil:
+			return nil, err
+		case len(fields) == maxFields:
+			return nil, errTooManyFields
+		case part.FormName() == "":
+			return nil, errUnnamedPart
+		}
+		f := field{name: part.FormName(), file: part.FileName() != "", meta: partMeta(part.Header)}
+		if err := f.read(part, buf); err != nil {
+			return nil, err
+		}
+		fields = append(fields, f)
+	}
+}
+
+func parsedMultipartFields(form *multipart.Form) ([]field, error) {
+	fields := valueFields(form.Value)
+	buf := make([]byte, 4096)
+	for name, uploads := range form.File {
+		for _, upload := range uploads {
+			content, err := upload.Open()
+			if err != nil {
+				return nil, err
+			}
+			f := field{name: name, file: true, meta: partMeta(upload.Header)}
+			if err := errors.Join(f.read(content, buf), content.Close()); err != nil {
+				return nil, err
+			}
+			fields = append(fields, f)
+		}
+	}
+	return sortFields(fields), nil
+}
+
+func (f *field) read(content io.Reader, buf []byte) error {
+	if f.file {
+		sum := sha256.New()
+		_, err := io.CopyBuffer(sum, content, buf)
+		f.value = string(sum.Sum(nil))
+		return err
+	}
+	var text strings.Builder
+	_, err := io.CopyBuffer(&text, content, buf)
+	f.value = text.String()
+	return err
+}
+
+// partMeta digests what a part's header says beyond the field's name. It reads
+// the file name itself, because Part.FileName drops the directory.
+func partMeta(header textproto.MIMEHeader) string {
+	var c canon
+	for _, name := range slices.Sorted(maps.Keys(header)) {
+		for _, value := range header[name] {
+			kind, params, err := mime.ParseMediaType(value)
+			switch {
+			case name == "Content-Length":
+			case name == "Content-Disposition" && err == nil:
+				delete(params, "name")
+				c = c.params(params)
+			case name == "Content-Type" && err == nil:
+				c = c.text('h', name).text('t', kind).params(params)
+			default:
+				c = c.text('h', name).text('v', value)
+			}
+		}
+	}
+	if len(c) == 0 {
+		return ""
+	}
+	sum := sha256.Sum256(c)
+	return string(sum[:])
+}

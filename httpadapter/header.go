@@ -1,0 +1,122 @@
+package httpadapter
+
+import (
+	"net/http"
+	"slices"
+	"strings"
+)
+
+// edit is a change that a handler made to one header. An answer is stored as
+// edits, so that a replay keeps what outer middleware set for that request.
+type edit struct {
+	op     editOp
+	name   string
+	values []string
+}
+
+type editOp byte
+
+// These numbers are stored.
+const (
+	opSet editOp = iota
+	opAdd
+	opDelete
+)
+
+func apply(h http.Header, edits []edit) {
+	for _, e := range edits {
+		switch {
+		case e.op == opDelete:
+			delete(h, e.name)
+		case e.op == opAdd:
+			h[e.name] = slices.Concat(h[e.name], e.values)
+		default:
+			h[e.name] = e.values
+		}
+	}
+}
+
+// snapshot is a header at one moment, as the edits that build it. It shares the
+// value slices, which Set, Add and Del never overwrite.
+type snapshot []edit
+
+func (s snapshot) take(h http.Header) snapshot {
+	s = slices.Grow(s[:0], len(h))
+	for name, values := range h {
+		s = append(s, edit{opSet, name, values})
+	}
+	slices.SortFunc(s, func(a, b edit) int { return strings.Compare(a.name, b.name) })
+	return s
+}
+
+func (s snapshot) get(name string) ([]string, bool) {
+	i, ok := slices.BinarySearchFunc(s, name, func(e edit, name string) int { return strings.Compare(e.name, name) })
+	if !ok {
+		return nil, false
+	}
+	return s[i].values, true
+}
+
+func (s snapshot) restore(h http.Header) {
+	clear(h)
+	apply(h, s)
+}
+
+// editsTo appends to edits what turns s into next.
+func (s snapshot) editsTo(next snapshot, edits []edit) []edit {
+	for _, e := range next {
+		old, had := s.get(e.name)
+		extends := len(e.values) > len(old) && slices.Equal(old, e.values[:len(old)])
+		switch {
+		case had && slices.Equal(old, e.values):
+		case extends && (len(old) > 0 || e.name == "Vary"): // CORS middleware sets Vary for some requests only
+			edits = append(edits, edit{opAdd, e.name, e.values[len(old):]})
+		default:
+			edits = append(edits, e)
+		}
+	}
+	for _, e := range s {
+		if _, kept := next.get(e.name); !kept {
+			edits = append(edits, edit{op: opDelete, name: e.name})
+		}
+	}
+	return edits
+}
+
+// lists reports whether the comma-separated header of that name has the item.
+func (s snapshot) lists(name, item string) bool {
+	lines, _ := s.get(name)
+	for _, line := range lines {
+		for listed := range strings.SplitSeq(line, ",") {
+			if strings.EqualFold(strings.TrimSpace(listed), item) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// storable filters edits in place, down to what another request may be given.
+func storable(edits []edit, before, sent snapshot, cookies []string) []edit {
+	kept := edits[:0]
+	for _, e := range edits {
+		switch http.CanonicalHeaderKey(strings.TrimPrefix(e.name, http.TrailerPrefix)) {
+		case "Date", "Connection", "Keep-Alive", "Proxy-Connection", "Proxy-Authenticate",
+			"Proxy-Authentication-Info", "Proxy-Authorization", "Te", "Transfer-Encoding", "Upgrade":
+			continue
+		case "Set-Cookie":
+			outer, _ := before.get(e.name)
+			e.op, e.values = opAdd, slices.DeleteFunc(slices.Clone(e.values), func(cookie string) bool {
+				name, _, _ := strings.Cut(cookie, "=")
+				return !slices.Contains(cookies, strings.TrimSpace(name)) || slices.Contains(outer, cookie)
+			})
+			if len(e.values) == 0 {
+				continue
+			}
+		}
+		if !sent.lists("Connection", e.name) {
+			kept = append(kept, e)
+		}
+	}
+	return kept
+}

@@ -1,0 +1,149 @@
+package httpadapter
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/sha256"
+	"errors"
+	"io"
+	"slices"
+	"sync"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/go-json-experiment/json/jsontext"
+)
+
+const (
+	maxJSONDepth   = 1000
+	maxJSONMembers = 100_000 // in the objects that are open at one time
+
+	// A longer object is replaced by its digest, so that sorting its ancestors
+	// doesn't copy it once for each level.
+	maxInlineObject = 256
+)
+
+// jsonWalker reduces JSON to a canon. jsontext's own canonical form won't do: it
+// reorders names that a decoder takes for one, where the last one wins.
+type jsonWalker struct {
+	source  bytes.Buffer
+	decoder jsontext.Decoder
+	out     canon
+	scratch []byte
+	members []member
+}
+
+// member holds offsets in jsonWalker.out.
+type member struct{ start, nameStart, nameEnd, end int }
+
+var jsonWalkers = sync.Pool{New: func() any { return new(jsonWalker) }}
+
+// jsonDigest digests the meaning of body, without the top-level members named in
+// ignore. It fails unless body is one valid value within the limits.
+func jsonDigest(body []byte, ignore []string) (sum [sha256.Size]byte, ok bool) {
+	w := jsonWalkers.Get().(*jsonWalker)
+	w.source = *bytes.NewBuffer(body) // the decoder reads a Buffer in place
+	w.decoder.Reset(&w.source, jsontext.AllowDuplicateNames(true))
+	w.out, w.members = w.out[:0], w.members[:0]
+	if w.value(0, ignore) {
+		_, err := w.decoder.ReadToken()
+		sum, ok = sha256.Sum256(w.out), errors.Is(err, io.EOF)
+	}
+	if len(body) <= 64<<10 {
+		w.source = bytes.Buffer{}
+		w.decoder.Reset(&w.source)
+		jsonWalkers.Put(w)
+	}
+	return sum, ok
+}
+
+func (w *jsonWalker) value(depth int, ignore []string) bool {
+	switch w.decoder.PeekKind() {
+	case '{':
+		return depth < maxJSONDepth && w.object(depth, ignore)
+	case '[':
+		return depth < maxJSONDepth && w.array(depth)
+	case '"':
+		return w.text()
+	}
+	literal, err := w.decoder.ReadValue()
+	w.out = w.out.bytes('#', literal)
+	return err == nil
+}
+
+// text adds the next string, and leaves it unescaped in w.scratch.
+func (w *jsonWalker) text() bool {
+	quoted, err := w.decoder.ReadValue()
+	if err != nil {
+		return false
+	}
+	w.scratch, err = jsontext.AppendUnquote(w.scratch[:0], quoted)
+	w.out = w.out.bytes('"', w.scratch)
+	return err == nil
+}
+
+func (w *jsonWalker) delimiter() bool {
+	token, err := w.decoder.ReadToken()
+	w.out = append(w.out, byte(token.Kind()))
+	return err == nil
+}
+
+func (w *jsonWalker) array(depth int) bool {
+	ok := w.delimiter()
+	for ok && w.decoder.PeekKind() != ']' {
+		ok = w.value(depth+1, nil)
+	}
+	return ok && w.delimiter()
+}
+
+func (w *jsonWalker) object(depth int, ignore []string) bool {
+	if !w.delimiter() {
+		return false
+	}
+	start, first := len(w.out), len(w.members)
+	for w.decoder.PeekKind() != '}' {
+		m := member{start: len(w.out)}
+		if len(w.members) >= maxJSONMembers || !w.text() {
+			return false
+		}
+		m.nameStart, m.nameEnd = len(w.out)-len(w.scratch), len(w.out)
+		ignored := slices.ContainsFunc(ignore, func(name string) bool { return name == string(w.scratch) })
+		if !w.value(depth+1, nil) {
+			return false
+		}
+		if m.end = len(w.out); !ignored {
+			w.members = append(w.members, m)
+		}
+	}
+
+	members := w.members[first:]
+	slices.SortFunc(members, func(a, b member) int {
+		return cmp.Or(compareFolded(w.out[a.nameStart:a.nameEnd], w.out[b.nameStart:b.nameEnd]), a.start-b.start)
+	})
+	w.scratch = w.scratch[:0]
+	for _, m := range members {
+		w.scratch = append(w.scratch, w.out[m.start:m.end]...)
+	}
+	w.members = w.members[:first]
+	if len(w.scratch) > maxInlineObject {
+		w.out = w.out[:start].digest('D', w.scratch)
+	} else {
+		w.out = append(w.out[:start], w.scratch...)
+	}
+	return w.delimiter()
+}
+
+// compareFolded ignores letter case, as encoding/json does when it fills a struct.
+func compareFolded(a, b []byte) int {
+	for len(a) > 0 && len(b) > 0 {
+		x, i := utf8.DecodeRune(a)
+		y, j := utf8.DecodeRune(b)
+		if x != y {
+			if order := cmp.Compare(unicode.ToLower(unicode.ToUpper(x)), unicode.ToLower(unicode.ToUpper(y))); order != 0 {
+				return order
+			}
+		}
+		a, b = a[i:], b[j:]
+	}
+	return len(a) - len(b)
+}

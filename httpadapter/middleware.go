@@ -1,0 +1,143 @@
+package httpadapter
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/internal/attempt"
+)
+
+// Middleware returns a wrapper that runs a handler once for each scope and key,
+// and replays its answer to every repeat. Put it inside authentication.
+func Middleware(s *oncekey.Store, o Options) (func(http.Handler) http.Handler, error) {
+	if s == nil {
+		return nil, errors.New("httpadapter: the store is nil")
+	}
+	if err := o.validate(); err != nil {
+		return nil, fmt.Errorf("httpadapter: %w", err)
+	}
+	o = o.withDefaults()
+	return func(next http.Handler) http.Handler {
+		return &middleware{Options: o, store: s, next: next}
+	}, nil
+}
+
+type middleware struct {
+	Options
+	store *oncekey.Store
+	next  http.Handler
+}
+
+func (m *middleware) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if !slices.Contains(m.Methods, r.Method) || m.Key == nil && !m.Required && len(r.Header[m.Header]) == 0 {
+		m.next.ServeHTTP(w, r)
+		return
+	}
+	x := &exchange{m: m, w: w, r: r, outer: exchangeFrom(r.Context())}
+	defer x.loan.end(r)
+	switch p := x.identify(); {
+	case p != nil:
+		x.refuse(p)
+	case x.request.Key == "":
+		x.passThrough()
+	default:
+		x.protect()
+	}
+}
+
+// identify reads the body and fills in the request for Do, whose key stays empty
+// if there is nothing to protect.
+func (x *exchange) identify() *Problem {
+	m := x.m
+	key, p := x.readKeyAndBody()
+	if p != nil || key == "" {
+		return p
+	}
+	scope := m.Scope(x.lend(x.r))
+	if scope == "" || len(scope) > attempt.MaxScope {
+		return scopeInvalid.because(nil)
+	}
+	// Applied twice, the middleware would wait for itself.
+	for outer := x.outer; outer != nil; outer = outer.outer {
+		if outer.m.store != m.store || outer.request.Scope != scope || outer.request.Key != key {
+			continue
+		}
+		if m.AtMostOnce && !outer.m.AtMostOnce {
+			return misconfigured.saying("The idempotency middleware is applied twice, and the outer one lacks AtMostOnce. The service must apply it once.", nil)
+		}
+		return nil
+	}
+
+	x.request = oncekey.Request{Scope: scope, Key: key, Wait: m.Wait, TTL: m.TTL, AtMostOnce: m.AtMostOnce}
+	if m.Fingerprint != nil {
+		x.request.Fingerprint = m.Fingerprint(x.lend(x.r), x.body)
+		return nil
+	}
+	var err error
+	if x.request.Fingerprint, err = fingerprint(x.r, x.body, m.IgnoreFields); err != nil {
+		return misconfigured.saying("The body was read before the idempotency middleware, so requests can't be compared. "+
+			"The service must restore it first. If the body is meant to be empty, send Content-Length: 0.", err)
+	}
+	return nil
+}
+
+func (x *exchange) readKeyAndBody() (key string, p *Problem) {
+	m := x.m
+	var err error
+	if m.Key == nil {
+		if key, err = parseKey(x.r.Header[m.Header]); err != nil {
+			return "", keyInvalid.saying(fmt.Sprintf("Correct the %s header: %v.", m.Header, err), err)
+		}
+		if key == "" {
+			return "", keyMissing.saying(fmt.Sprintf("Send a unique value in the %s header, and the same value with each retry.", m.Header), nil)
+		}
+	}
+	if x.body, p = readBody(x.r, m.MaxRequestBytes); p != nil || m.Key == nil {
+		return key, p
+	}
+	switch key, err = m.Key(x.lend(x.r), x.body); {
+	case err != nil:
+		return "", keyInvalid.saying(fmt.Sprintf("Correct the request: %v.", err), err)
+	case len(key) > attempt.MaxKey:
+		return "", keyInvalid.saying(fmt.Sprintf("Send a key of at most %d bytes.", attempt.MaxKey), nil)
+	case key == "" && m.Required:
+		return "", keyMissing.because(nil)
+	}
+	return key, nil
+}
+
+// lend returns r with a fresh reader of the body, and ends the previous loan.
+func (x *exchange) lend(r *http.Request) *http.Request {
+	x.loan.end(x.r)
+	return x.loan.of(r, x.body)
+}
+
+func (x *exchange) passThrough() { x.m.next.ServeHTTP(x.w, x.lend(x.r)) }
+
+func (x *exchange) refuse(p *Problem) {
+	// An outer application of the middleware must not store a refusal as the answer.
+	if x.ran {
+		SetOutcome(x.r.Context(), oncekey.OutcomeUnknown)
+	} else if x.outer != nil {
+		x.outer.refused.Store(true)
+	}
+	if p.RetryAfter > 0 {
+		x.w.Header().Set("Retry-After", strconv.Itoa(int(p.RetryAfter/time.Second)))
+	}
+	x.m.OnProblem(x.w, x.r, *p)
+}
+
+// SetOutcome says what became of the request whose handler was given ctx,
+// whatever its status suggests. The last call before the handler returns counts;
+// a panic is always unknown. Outside a protected request it does nothing.
+func SetOutcome(ctx context.Context, o oncekey.Outcome) {
+	for x := exchangeFrom(ctx); x != nil; x = x.outer {
+		x.outcome.Store(int64(o))
+	}
+}

@@ -1,0 +1,128 @@
+// Package httpadapter makes a repeated HTTP request take effect once, and gives
+// every repeat the first answer. It follows the IETF draft "The Idempotency-Key
+// HTTP Header Field".
+package httpadapter
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/oncekey/oncekey"
+)
+
+const (
+	defaultHeader  = "Idempotency-Key"
+	replayedHeader = "Idempotent-Replayed"
+)
+
+// Options configures Middleware. Only Scope is required.
+type Options struct {
+	// Scope names the authenticated caller, so that nobody is given another's
+	// answer. An empty scope is refused. SharedScope puts all callers in one.
+	Scope func(*http.Request) string
+	// Header carries the key. The default is Idempotency-Key.
+	Header string
+	// Key finds the key elsewhere, instead of Header. It returns "" for a request
+	// without one. An error gives 400, and the client sees its text.
+	Key func(r *http.Request, body []byte) (string, error)
+	// Required refuses a request without a key, which otherwise passes through.
+	Required bool
+	// Methods are the methods to protect. The default is POST and PATCH.
+	Methods []string
+	// Wait and TTL are as in oncekey.Request.
+	Wait, TTL time.Duration
+	// AtMostOnce refuses to run the handler again after an unknown outcome.
+	AtMostOnce bool
+	// FailOpen runs the handler unprotected when the store is unreachable, unless
+	// another owner of the key was seen.
+	FailOpen bool
+	// Timeout ends the handler's context, which neither a hang-up nor the
+	// request's own deadline does. The default is 5 minutes.
+	Timeout time.Duration
+	// MaxRequestBytes limits the body, which is held in memory. The default is 32 MiB.
+	MaxRequestBytes int64
+	// Fingerprint replaces the comparison of method, path, query and body.
+	// NoFingerprint turns the check off.
+	Fingerprint func(r *http.Request, body []byte) []byte
+	// IgnoreFields names the query parameters, form fields and top-level JSON
+	// members that the default fingerprint leaves out.
+	IgnoreFields []string
+	// ReplayCookies names the only cookies that are stored and replayed.
+	ReplayCookies []string
+	// Outcome says what a status means. Where it returns oncekey.OutcomeNotRun the
+	// default holds: 401, 403, 408, 425 and 429 had no effect, a 5xx is unknown,
+	// and the rest are done.
+	Outcome func(status int) oncekey.Outcome
+	// OnProblem writes the middleware's own answers, instead of the default
+	// application/problem+json. Retry-After is already set where it applies.
+	OnProblem func(http.ResponseWriter, *http.Request, Problem)
+}
+
+// SharedScope is a Scope that puts all callers in one: whoever knows a key and
+// its request can read the answer.
+func SharedScope(*http.Request) string { return "shared" }
+
+// NoFingerprint is a Fingerprint under which all requests with one key are the same.
+func NoFingerprint(*http.Request, []byte) []byte { return nil }
+
+func (o *Options) validate() error {
+	switch {
+	case o.Scope == nil:
+		return errors.New("Options.Scope is required: return the caller's identity, or use SharedScope")
+	case o.Header != "" && o.Key != nil:
+		return errors.New("Options.Header and Options.Key are both set: choose one")
+	case o.Header != "" && !isToken(o.Header):
+		return fmt.Errorf("Options.Header %q is not a header name", o.Header)
+	case o.Wait < 0:
+		return errors.New("Options.Wait is negative")
+	case o.TTL < 0 && o.TTL != oncekey.Forever:
+		return errors.New("Options.TTL is negative")
+	case o.Timeout < 0:
+		return errors.New("Options.Timeout is negative")
+	case o.MaxRequestBytes < 0:
+		return errors.New("Options.MaxRequestBytes is negative")
+	}
+	for _, method := range o.Methods {
+		if !isToken(method) {
+			return fmt.Errorf("Options.Methods: %q is not a method", method)
+		}
+	}
+	for _, name := range o.ReplayCookies {
+		if !isToken(name) {
+			return fmt.Errorf("Options.ReplayCookies: %q is not a cookie name", name)
+		}
+	}
+	return nil
+}
+
+// withDefaults returns a copy that shares no slice with o.
+func (o Options) withDefaults() Options {
+	o.Header = http.CanonicalHeaderKey(cmp.Or(o.Header, defaultHeader))
+	o.Timeout = cmp.Or(o.Timeout, 5*time.Minute)
+	o.MaxRequestBytes = cmp.Or(o.MaxRequestBytes, 32<<20)
+	o.IgnoreFields = slices.Clone(o.IgnoreFields)
+	o.ReplayCookies = slices.Clone(o.ReplayCookies)
+	o.Methods = slices.Clone(o.Methods)
+	for i, method := range o.Methods {
+		o.Methods[i] = strings.ToUpper(method)
+	}
+	if len(o.Methods) == 0 {
+		o.Methods = []string{http.MethodPost, http.MethodPatch}
+	}
+	if o.OnProblem == nil {
+		o.OnProblem = writeProblem
+	}
+	return o
+}
+
+// isToken reports whether s is a token of RFC 9110.
+func isToken(s string) bool {
+	return s != "" && !strings.ContainsFunc(s, func(r rune) bool {
+		return r <= ' ' || r > '~' || strings.ContainsRune(`"(),/:;<=>?@[\]{}`, r)
+	})
+}

@@ -1,0 +1,135 @@
+package httpadapter
+
+import (
+	"encoding/json"
+	"errors"
+	"net/http"
+	"time"
+
+	"github.com/oncekey/oncekey"
+)
+
+// Problem is an answer of the middleware's own, in the form of RFC 9457.
+type Problem struct {
+	Type   string `json:"type"` // one of the Problem constants
+	Title  string `json:"title"`
+	Status int    `json:"status"`
+	Detail string `json:"detail"` // what the client should do
+
+	RetryAfter time.Duration `json:"-"` // 0 where sending the same request again won't help
+	Err        error         `json:"-"` // the cause, if any: for logs, not for the client
+}
+
+const problemBase = "https://github.com/oncekey/oncekey/blob/main/docs/http.md#"
+
+// The values of Problem.Type.
+const (
+	ProblemKeyMissing       = problemBase + "key-missing"
+	ProblemKeyInvalid       = problemBase + "key-invalid"
+	ProblemScopeInvalid     = problemBase + "scope-invalid"
+	ProblemBodyIncomplete   = problemBase + "body-incomplete"
+	ProblemBodyTooLarge     = problemBase + "body-too-large"
+	ProblemInProgress       = problemBase + "in-progress"
+	ProblemKeyReused        = problemBase + "key-reused"
+	ProblemOutcomeUnknown   = problemBase + "outcome-unknown"
+	ProblemAnswerNotStored  = problemBase + "answer-not-stored"
+	ProblemRecordUnreadable = problemBase + "record-unreadable"
+	ProblemUnavailable      = problemBase + "unavailable"
+	ProblemInterrupted      = problemBase + "interrupted"
+	ProblemRolledBack       = problemBase + "rolled-back"
+	ProblemMisconfigured    = problemBase + "misconfigured"
+)
+
+var (
+	keyMissing = Problem{
+		Type: ProblemKeyMissing, Status: http.StatusBadRequest, Title: "The idempotency key is missing",
+		Detail: "Send a unique key with this request, and the same key with each retry.",
+	}
+	keyInvalid = Problem{
+		Type: ProblemKeyInvalid, Status: http.StatusBadRequest, Title: "The idempotency key is not valid",
+	}
+	scopeInvalid = Problem{
+		Type: ProblemScopeInvalid, Status: http.StatusBadRequest, Title: "The caller is not identified",
+		Detail: "An idempotency key belongs to one caller, and this caller's identity is empty or too long. Authenticate and send the request again.",
+	}
+	bodyIncomplete = Problem{
+		Type: ProblemBodyIncomplete, Status: http.StatusBadRequest, Title: "The request body could not be read",
+		Detail: "Nothing was done. Send the whole request again, with the same key.",
+	}
+	bodyTooLarge = Problem{
+		Type: ProblemBodyTooLarge, Status: http.StatusRequestEntityTooLarge, Title: "The request body is too large",
+	}
+	inProgress = Problem{
+		Type: ProblemInProgress, Status: http.StatusConflict, Title: "The request is still in progress",
+		Detail: "An earlier request with this key has not finished. Retry with the same key to get its answer.", RetryAfter: time.Second,
+	}
+	keyReused = Problem{
+		Type: ProblemKeyReused, Status: http.StatusUnprocessableEntity, Title: "The idempotency key belongs to another request",
+		Detail: "This key was used with another method, path, query or body. Send that request unchanged, or use a new key.",
+	}
+	outcomeUnknown = Problem{
+		Type: ProblemOutcomeUnknown, Status: http.StatusConflict, Title: "The outcome of the request is unknown",
+		Detail: "An earlier request with this key failed part way and will not run again. Find out whether it took effect before you use a new key.",
+	}
+	answerNotStored = Problem{
+		Type: ProblemAnswerNotStored, Status: http.StatusGone, Title: "The request was done, but its answer was not kept",
+		Detail: "Look up the result. Sending the request with a new key would do it twice.",
+	}
+	recordUnreadable = Problem{
+		Type: ProblemRecordUnreadable, Status: http.StatusInternalServerError, Title: "The record of the request cannot be read",
+		Detail: "An earlier request with this key may have taken effect. Ask the service's operator before you use a new key.",
+	}
+	unavailable = Problem{
+		Type: ProblemUnavailable, Status: http.StatusServiceUnavailable, Title: "The idempotency store is unavailable",
+		Detail: "This request was not run. Retry with the same key.", RetryAfter: time.Second,
+	}
+	interrupted = Problem{
+		Type: ProblemInterrupted, Status: http.StatusServiceUnavailable, Title: "The request was interrupted",
+		Detail: "It may or may not have taken effect. Retry with the same key.", RetryAfter: time.Second,
+	}
+	rolledBack = Problem{
+		Type: ProblemRolledBack, Status: http.StatusInternalServerError, Title: "The request was rolled back",
+		Detail: "Its changes were not saved. If you retry, use the same key.",
+	}
+	misconfigured = Problem{
+		Type: ProblemMisconfigured, Status: http.StatusInternalServerError, Title: "The server cannot protect this request",
+	}
+)
+
+func (p Problem) because(err error) *Problem {
+	p.Err = err
+	return &p
+}
+
+func (p Problem) saying(detail string, err error) *Problem {
+	p.Detail = detail
+	return p.because(err)
+}
+
+// problemFor explains an error of Do that kept the handler from running.
+func problemFor(err error, ownerSeen bool) *Problem {
+	switch {
+	case errors.Is(err, oncekey.ErrFingerprintMismatch):
+		return keyReused.because(err)
+	case errors.Is(err, oncekey.ErrOutcomeUnknown):
+		return outcomeUnknown.because(err)
+	case errors.Is(err, oncekey.ErrResultNotStored):
+		return answerNotStored.because(err)
+	case errors.Is(err, oncekey.ErrUnreadable):
+		return recordUnreadable.because(err)
+	case errors.Is(err, oncekey.ErrUnavailable), errors.Is(err, oncekey.ErrClosed):
+		return unavailable.because(err)
+	case errors.Is(err, oncekey.ErrInProgress), ownerSeen: // the latter ended while it waited
+		return inProgress.because(err)
+	}
+	return unavailable.because(err)
+}
+
+func writeProblem(w http.ResponseWriter, _ *http.Request, p Problem) {
+	h := w.Header()
+	h.Del("Content-Length")
+	h.Set("Content-Type", "application/problem+json")
+	h.Set("Cache-Control", "no-store")
+	w.WriteHeader(p.Status)
+	_ = json.NewEncoder(w).Encode(p) // fails only when the client has gone
+}

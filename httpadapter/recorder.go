@@ -1,0 +1,284 @@
+package httpadapter
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/oncekey/oncekey/internal/attempt"
+)
+
+const sniffLength = 512 // what http.DetectContentType looks at
+
+var (
+	errHeldTooLarge = errors.New("oncekey: an answer that waits for a commit is larger than MaxResultBytes")
+	errHijackInTx   = errors.New("oncekey: a connection can't be hijacked while its answer waits for a commit")
+)
+
+// recorder is the handler's ResponseWriter. It passes the answer on as it comes
+// and keeps a copy, but holds back whatever would tell the client that the
+// request is done before the store knows it.
+type recorder struct {
+	client  downstream
+	ctx     context.Context // the handler's
+	attempt *attempt.Info
+	head    bool // the method is HEAD
+
+	before snapshot // the header as outer middleware left it
+	sent   snapshot // the header when the handler chose its status
+	answer answer   // its status is 0 until then
+
+	declared int64 // Content-Length, or -1
+	offered  int64 // bytes given to Write, refused or not
+	size     int64 // bytes accepted
+	timely   bool  // the answer began before ctx ended
+	dropped  bool  // the body is too large to store, and answer.body is gone
+	hijacked bool
+
+	forwarded bool // the client's writer has the header
+	held      []byte
+	heldFlush bool
+	overflow  bool // held would have passed its limit
+}
+
+func (c *recorder) start(ctx context.Context, r *http.Request) http.ResponseWriter {
+	c.ctx, c.attempt, c.head = ctx, attempt.From(ctx), r.Method == http.MethodHead
+	c.before = c.before.take(c.Header())
+	if r.ProtoMajor == 1 {
+		return hijacker{c}
+	}
+	return c
+}
+
+func (c *recorder) Header() http.Header { return c.client.w.Header() }
+
+// Unwrap lets http.ResponseController reach deadlines and full duplex.
+func (c *recorder) Unwrap() http.ResponseWriter { return c.client.w }
+
+func (c *recorder) WriteHeader(status int) {
+	switch {
+	case c.answer.status != 0 || c.hijacked:
+	case status < 100 || status > 999:
+		panic(fmt.Sprintf("invalid WriteHeader code %v", status)) // as net/http does, and before it is stored
+	case status < 200 && status != http.StatusSwitchingProtocols:
+		c.client.watch(func() { c.client.w.WriteHeader(status) })
+	default:
+		c.begin(status, false)
+	}
+}
+
+// begin fixes the status and header, unless that is done. Outer middleware sees
+// them only later, so what it adds then is not taken for the handler's.
+func (c *recorder) begin(status int, implicit bool) {
+	if c.answer.status != 0 {
+		return
+	}
+	c.answer.status, c.answer.implicit = status, implicit
+	c.timely = c.ctx.Err() == nil
+	c.sent = c.sent.take(c.Header())
+	c.declared = -1
+	if text := c.Header().Get("Content-Length"); text != "" {
+		if n, err := strconv.ParseInt(text, 10, 64); err == nil && n >= 0 {
+			c.declared = n
+		}
+	}
+}
+
+func (c *recorder) bodyAllowed() bool {
+	status := c.answer.status
+	return status >= 200 && status != http.StatusNoContent && status != http.StatusNotModified
+}
+
+// whole reports whether a client with everything so far would know that no more is coming.
+func (c *recorder) whole() bool {
+	return c.head || !c.bodyAllowed() || c.size == c.declared
+}
+
+func (c *recorder) Write(p []byte) (int, error) {
+	if c.hijacked {
+		return 0, http.ErrHijacked
+	}
+	c.begin(http.StatusOK, true)
+	c.offered += int64(len(p))
+	switch {
+	case len(p) == 0:
+		c.answer.implicit = c.answer.implicit && c.size > 0
+		return 0, nil
+	case !c.bodyAllowed():
+		return 0, http.ErrBodyNotAllowed
+	case c.declared >= 0 && c.offered > c.declared:
+		return 0, http.ErrContentLength
+	}
+
+	now := len(p)
+	switch {
+	case c.attempt.HasTx():
+		if c.overflow = c.overflow || len(c.held)+len(p) > c.attempt.MaxResult; c.overflow {
+			return 0, errHeldTooLarge
+		}
+		now = 0
+	case c.offered == c.declared && len(p) > sniffLength:
+		now-- // the last byte is enough, and the rest can't sniff differently
+	case c.offered == c.declared:
+		now = 0
+	}
+	c.record(p)
+	if now > 0 {
+		c.forward(func() { c.client.write(p[:now]) })
+	}
+	c.held = append(c.held, p[now:]...)
+	if err := c.futile(); err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
+
+func (c *recorder) record(p []byte) {
+	if c.size == 0 {
+		c.answer.firstWrite = len(p)
+	}
+	c.size += int64(len(p))
+	if c.dropped = c.size > int64(c.attempt.MaxResult); c.dropped {
+		c.answer.body = nil
+	} else {
+		c.answer.body = append(c.answer.body, p...)
+	}
+}
+
+// futile returns the client's failure once nothing is gained by hiding it, so
+// that an endless stream which ignores its context still ends.
+func (c *recorder) futile() error {
+	if c.client.err != nil && c.ctx.Err() != nil && (c.dropped || c.timely && c.declared < 0) {
+		return c.client.err
+	}
+	return nil
+}
+
+func (c *recorder) Flush() { _ = c.FlushError() }
+
+func (c *recorder) FlushError() (err error) {
+	if c.hijacked {
+		return http.ErrHijacked
+	}
+	if !canFlush(c.client.w) {
+		return http.ErrNotSupported
+	}
+	c.begin(http.StatusOK, true)
+	if !c.answer.flushed {
+		c.answer.flushed, c.answer.firstFlush = true, len(c.answer.body)
+	}
+	if c.whole() || c.attempt.HasTx() {
+		c.heldFlush = true
+		return nil
+	}
+	c.forward(func() { err = c.client.flush() })
+	if err != nil {
+		return err
+	}
+	return c.futile()
+}
+
+// canFlush finds out what http.ResponseController would, without flushing.
+func canFlush(w http.ResponseWriter) bool {
+	switch w := w.(type) {
+	case http.Flusher, interface{ FlushError() error }:
+		return true
+	case interface{ Unwrap() http.ResponseWriter }:
+		return canFlush(w.Unwrap())
+	}
+	return false
+}
+
+// CloseNotify serves routers that assume it. Like the handler's context, it ignores a hang-up.
+func (c *recorder) CloseNotify() <-chan bool {
+	closed := make(chan bool, 1)
+	context.AfterFunc(c.ctx, func() { closed <- true })
+	return closed
+}
+
+// forward calls send, having passed on the header if that is still to do. What
+// the handler has set since it chose its status stays out of it.
+func (c *recorder) forward(send func()) {
+	if c.forwarded {
+		send()
+		return
+	}
+	c.forwarded = true
+	h := c.Header()
+	late := c.sent.editsTo(make(snapshot, 0, 16).take(h), nil)
+	if len(late) > 0 {
+		c.sent.restore(h)
+	}
+	if !c.answer.implicit {
+		c.client.w.WriteHeader(c.answer.status)
+	}
+	send()
+	apply(h, late)
+}
+
+// release sends everything that was held back.
+func (c *recorder) release() {
+	if c.answer.status == 0 || c.hijacked {
+		return
+	}
+	c.forward(func() {
+		held, flush := c.held, c.heldFlush
+		// Repeat the first flush at its place, if it was held back too.
+		if at := int64(c.answer.firstFlush) - c.client.written; flush && at >= 0 && at < int64(len(held)) {
+			if at > 0 {
+				c.client.write(held[:at])
+			}
+			_ = c.client.flush()
+			held = held[at:]
+		}
+		if len(held) > 0 {
+			c.client.write(held)
+		}
+		if flush {
+			_ = c.client.flush()
+		}
+	})
+	c.held, c.heldFlush = nil, false
+}
+
+// retract forgets the handler's answer, and reports whether none of it has left.
+func (c *recorder) retract() bool {
+	if c.forwarded || c.hijacked {
+		return false
+	}
+	c.before.restore(c.Header())
+	return true
+}
+
+// short reports whether the body is smaller than its Content-Length.
+func (c *recorder) short() bool { return c.declared >= 0 && !c.whole() }
+
+// encode returns the stored form of the finished answer.
+func (c *recorder) encode(cookies []string) []byte {
+	a := c.answer
+	a.header = storable(c.before.editsTo(c.sent, make([]edit, 0, 16)), c.before, c.sent, cookies)
+	a.trailer = slices.DeleteFunc(c.sent.editsTo(make(snapshot, 0, 16).take(c.Header()), nil), func(e edit) bool {
+		return !strings.HasPrefix(e.name, http.TrailerPrefix) && !c.sent.lists("Trailer", e.name)
+	})
+	a.trailer = storable(a.trailer, c.before, c.sent, cookies)
+	return a.encode()
+}
+
+// hijacker is the recorder for HTTP/1, whose connections can be taken over.
+type hijacker struct{ *recorder }
+
+func (c hijacker) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	if c.attempt.HasTx() {
+		return nil, nil, errHijackInTx
+	}
+	c.release()
+	conn, buffered, err := http.NewResponseController(c.client.w).Hijack()
+	c.hijacked = c.hijacked || err == nil
+	return conn, buffered, err
+}

@@ -1,0 +1,155 @@
+package httpadapter
+
+import (
+	"bytes"
+	"cmp"
+	"crypto/rand"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	mathrand "math/rand/v2"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+)
+
+const (
+	firstBackoff = 100 * time.Millisecond
+	maxBackoff   = 5 * time.Second
+	maxProblem   = 16 << 10
+)
+
+// Transport is an http.RoundTripper that gives each POST or PATCH one idempotency
+// key, unless it has one, and retries it with that key. Use it only with servers
+// that honour the key. Its zero value works.
+//
+// It retries after a network error and after 408, 425, 429, 502, 503 and 504,
+// backing off and obeying Retry-After, and it waits out this package's
+// in-progress 409. It never retries a replayed answer, or a request with a body
+// but no GetBody.
+type Transport struct {
+	// Base sends the requests. The default is http.DefaultTransport.
+	Base http.RoundTripper
+	// Header carries the key. The default is Idempotency-Key.
+	Header string
+	// MaxAttempts limits the tries, not counting those that find the request in
+	// progress. The default is 5.
+	MaxAttempts int
+	// MaxWait is the time after which no new try starts. The default is 1 minute.
+	MaxWait time.Duration
+}
+
+// RoundTrip returns the last answer or error when it gives up.
+func (t *Transport) RoundTrip(req *http.Request) (*http.Response, error) {
+	base := cmp.Or(t.Base, http.DefaultTransport)
+	if req.Method != http.MethodPost && req.Method != http.MethodPatch {
+		return base.RoundTrip(req)
+	}
+	ctx, start := req.Context(), time.Now()
+	req = t.withKey(req)
+	budget := cmp.Or(t.MaxWait, time.Minute)
+	if deadline, ok := ctx.Deadline(); ok {
+		budget = min(budget, time.Until(deadline))
+	}
+	rewindable := req.Body == nil || req.Body == http.NoBody || req.GetBody != nil
+
+	for failures, backoff := 0, firstBackoff; ; backoff = min(2*backoff, maxBackoff) {
+		resp, err := base.RoundTrip(req)
+		switch {
+		case ctx.Err() != nil, err == nil && strings.EqualFold(resp.Header.Get(replayedHeader), "true"):
+			return resp, err
+		case !rewindable && err != nil:
+			return nil, fmt.Errorf("httpadapter: not retried, because the request has no GetBody to rewind its body: %w", err)
+		case !rewindable:
+			return resp, nil
+		case passing(resp, err):
+			failures++
+		case err != nil || !isInProgress(resp):
+			return resp, err
+		}
+		pause := max(backoff/2+mathrand.N(backoff/2), retryAfter(resp))
+		if failures >= cmp.Or(t.MaxAttempts, 5) || pause >= budget-time.Since(start) {
+			return resp, err
+		}
+		if resp != nil {
+			_ = resp.Body.Close()
+		}
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+		if req.GetBody != nil {
+			req = req.Clone(ctx)
+			if req.Body, err = req.GetBody(); err != nil {
+				return nil, fmt.Errorf("httpadapter: rewinding the request's body: %w", err)
+			}
+		}
+	}
+}
+
+// CloseIdleConnections passes http.Client's call on to Base.
+func (t *Transport) CloseIdleConnections() {
+	(&http.Client{Transport: t.Base}).CloseIdleConnections()
+}
+
+func (t *Transport) withKey(req *http.Request) *http.Request {
+	header := cmp.Or(t.Header, defaultHeader)
+	for name, values := range req.Header {
+		if strings.EqualFold(name, header) && strings.Join(values, "") != "" {
+			return req
+		}
+	}
+	req = req.Clone(req.Context())
+	if req.Header == nil {
+		req.Header = http.Header{}
+	}
+	req.Header.Set(header, rand.Text())
+	return req
+}
+
+// passing reports whether a failure may be gone at the next try.
+func passing(resp *http.Response, err error) bool {
+	if err != nil {
+		_, untrusted := errors.AsType[*tls.CertificateVerificationError](err)
+		return !untrusted
+	}
+	switch resp.StatusCode {
+	case http.StatusRequestTimeout, http.StatusTooEarly, http.StatusTooManyRequests,
+		http.StatusBadGateway, http.StatusServiceUnavailable, http.StatusGatewayTimeout:
+		return true
+	}
+	return false
+}
+
+// isInProgress leaves the body as it found it.
+func isInProgress(resp *http.Response) bool {
+	if mediaType, _ := contentType(resp.Header); resp.StatusCode != http.StatusConflict || mediaType != "application/problem+json" {
+		return false
+	}
+	var seen bytes.Buffer
+	var p Problem
+	err := json.NewDecoder(io.TeeReader(io.LimitReader(resp.Body, maxProblem), &seen)).Decode(&p)
+	resp.Body = struct {
+		io.Reader
+		io.Closer
+	}{io.MultiReader(&seen, resp.Body), resp.Body}
+	return err == nil && p.Type == ProblemInProgress
+}
+
+func retryAfter(resp *http.Response) time.Duration {
+	if resp == nil {
+		return 0
+	}
+	text := resp.Header.Get("Retry-After")
+	if seconds, err := strconv.ParseUint(text, 10, 32); err == nil || errors.Is(err, strconv.ErrRange) {
+		return time.Duration(seconds) * time.Second
+	}
+	if date, err := http.ParseTime(text); err == nil {
+		return time.Until(date)
+	}
+	return 0
+}
