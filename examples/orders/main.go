@@ -1,0 +1,110 @@
+// Command orders is a small orders API behind oncekey.
+//
+// With no flags it starts two instances, sends them requests and prints what
+// each got. With -listen it keeps serving, for curl.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/backend/goredis"
+	"github.com/oncekey/oncekey/backend/memory"
+)
+
+func main() {
+	listen := flag.String("listen", "", "keep serving on this `address`, such as localhost:8080")
+	redisURL := flag.String("redis", "", "keep records in the Redis at this `URL`, such as redis://localhost:6379")
+	flag.Parse()
+
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	err := run(ctx, os.Stdout, *listen, *redisURL)
+	stop()
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "orders:", err)
+		os.Exit(1)
+	}
+}
+
+func run(ctx context.Context, out io.Writer, listen, redisURL string) error {
+	var engine backend.Backend = memory.New()
+	if redisURL != "" {
+		options, err := redis.ParseURL(redisURL)
+		if err != nil {
+			return fmt.Errorf("-redis: %w", err)
+		}
+		client := redis.NewClient(options)
+		defer client.Close()
+		if err := client.Ping(ctx).Err(); err != nil {
+			return fmt.Errorf("-redis: %w", err)
+		}
+		engine = goredis.New(client, goredis.Options{})
+	}
+	if listen == "" {
+		return tour(ctx, out, engine)
+	}
+
+	// The delay leaves time to send a duplicate by hand.
+	in, err := start(listen, engine, &shop{charge: func() { time.Sleep(time.Second) }})
+	if err != nil {
+		return err
+	}
+	fmt.Fprintf(out, "Serving on %s. Send this twice:\n\n", in.url)
+	fmt.Fprintf(out, "curl -i %s/orders -u alice: -H 'Idempotency-Key: order-1' --json '%s'\n", in.url, oneBook)
+	select {
+	case err = <-in.failed:
+	case <-ctx.Done():
+	}
+	return errors.Join(err, in.stop())
+}
+
+// instance is one server with its own store, as one process of many would be.
+type instance struct {
+	url    string
+	store  *oncekey.Store
+	server *http.Server
+	failed chan error
+}
+
+func start(addr string, engine backend.Backend, s *shop) (*instance, error) {
+	store, err := oncekey.New(engine, oncekey.Options{})
+	if err != nil {
+		return nil, err
+	}
+	routes, err := s.routes(store)
+	if err != nil {
+		return nil, errors.Join(err, store.Close())
+	}
+	listener, err := net.Listen("tcp", addr)
+	if err != nil {
+		return nil, errors.Join(err, store.Close())
+	}
+	in := &instance{
+		url:    "http://" + listener.Addr().String(),
+		store:  store,
+		server: &http.Server{Handler: routes, ReadHeaderTimeout: 10 * time.Second},
+		failed: make(chan error, 1),
+	}
+	go func() { in.failed <- in.server.Serve(listener) }()
+	return in, nil
+}
+
+// stop lets running requests finish and store their answers.
+func (in *instance) stop() error {
+	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
+	defer cancel()
+	return errors.Join(in.server.Shutdown(ctx), in.store.Shutdown(ctx))
+}
