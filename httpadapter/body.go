@@ -35,7 +35,7 @@ func readBody(r *http.Request, limit int64) ([]byte, *Problem) {
 		if err == nil {
 			continue
 		}
-		if err == io.EOF { //nolint:errorlint // a wrapped EOF is a failure
+		if err == io.EOF { // a wrapped EOF is a failure
 			return body, nil
 		}
 		if outer, ok := errors.AsType[*http.MaxBytesError](err); ok {

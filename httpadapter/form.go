@@ -100,7 +100,7 @@ func multipartFields(body []byte, boundary string) ([]field, error) {
 	for {
 		part, err := parts.NextPart()
 		switch {
-		case err == io.EOF: //nolint:errorlint // a wrapped EOF is a form that was cut short
+		case err == io.EOF: // a wrapped EOF is a form that was cut short
 			// So is a bare one that comes inside a part's header.
 			if !bytes.Contains(body, []byte("--"+boundary+"--")) {
 				return nil, io.ErrUnexpectedEOF

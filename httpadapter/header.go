@@ -25,10 +25,10 @@ const (
 
 func apply(h http.Header, edits []edit) {
 	for _, e := range edits {
-		switch {
-		case e.op == opDelete:
+		switch e.op {
+		case opDelete:
 			delete(h, e.name)
-		case e.op == opAdd:
+		case opAdd:
 			h[e.name] = slices.Concat(h[e.name], e.values)
 		default:
 			h[e.name] = e.values

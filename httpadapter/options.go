@@ -80,7 +80,7 @@ func (o *Options) validate() error {
 		return fmt.Errorf("Options.Header %q is not a header name", o.Header)
 	case o.Wait < 0:
 		return errors.New("Options.Wait is negative")
-	case o.TTL < 0 && o.TTL != oncekey.Forever:
+	case o.TTL < 0:
 		return errors.New("Options.TTL is negative")
 	case o.Timeout < 0:
 		return errors.New("Options.Timeout is negative")

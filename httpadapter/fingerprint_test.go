@@ -1,0 +1,219 @@
+package httpadapter
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"reflect"
+	"runtime"
+	"strings"
+	"testing"
+)
+
+func typed(mediaType, body string) *http.Request {
+	r := httptest.NewRequest(http.MethodPost, "/orders", strings.NewReader(body))
+	r.Header.Set("Content-Type", mediaType)
+	return r
+}
+
+func asJSON(body string) *http.Request { return typed("application/json", body) }
+func asForm(body string) *http.Request { return typed(urlencodedType, body) }
+func at(target string) *http.Request   { return httptest.NewRequest(http.MethodPost, target, nil) }
+
+// asParts takes each part from its disposition's parameters onwards.
+func asParts(boundary string, parts ...string) *http.Request {
+	var body strings.Builder
+	for _, part := range parts {
+		fmt.Fprintf(&body, "--%s\r\nContent-Disposition: form-data; %s\r\n", boundary, part)
+	}
+	return typed(multipartType+"; boundary="+boundary, body.String()+"--"+boundary+"--\r\n")
+}
+
+func after(r *http.Request, outer func(*http.Request)) *http.Request {
+	outer(r)
+	return r
+}
+
+func parseForm(r *http.Request) { r.FormValue("csrf") }
+func strip(r *http.Request)     { r.URL.Path = "/orders" }
+
+func digestOf(t *testing.T, r *http.Request) string {
+	t.Helper()
+	body, p := readBody(r, 32<<20)
+	if p != nil {
+		t.Fatal(p)
+	}
+	sum, err := fingerprint(r, body, []string{"csrf"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return fmt.Sprintf("%x", sum)
+}
+
+const (
+	partA    = "name=a\r\n\r\n1"
+	partFile = "name=f; filename=\"x/a.txt\"\r\nContent-Type: text/plain\r\n\r\nhello"
+)
+
+// Requests in one row mean the same. No two rows do.
+func TestFingerprintByMeaning(t *testing.T) {
+	pad := strings.Repeat("x", 300)
+	rows := [][]*http.Request{
+		{at("/orders"), at("/%6Frders?"), at("http://other.example/orders"), at("/orders?csrf=1"), asJSON("")},
+		{httptest.NewRequest(http.MethodPatch, "/orders", nil)},
+		{at("/orders/")}, {at("/a/b")}, {at("/a%2Fb")},
+		{after(at("/v1/orders"), strip)}, {after(at("/v2/orders"), strip)},
+		{at("/orders?a=1&b=2"), at("/orders?b=%32&a=1")},
+		{at("/orders?a=1%26b%3D2")}, {at("/orders?a=1&a=2")}, {at("/orders?a=2&a=1")},
+		{at("/orders?a=1;b")}, {at("/orders?a=2;b")},
+		{
+			asJSON(`{"a":1,"b":{"c":"é","d":[]}}`),
+			asJSON(` { "b" : {"d":[ ],"\u0063":"\u00e9"}, "csrf":[7], "a":1 }` + "\n"),
+			typed("Application/JSON; charset=UTF-8", `{"a":1,"b":{"c":"é","d":[]}}`),
+		},
+		{asJSON(`{"a":"` + pad + `","b":1}`), asJSON(`{"b":1,"a":"` + pad + `"}`)},
+		{asJSON(`{"a":"` + pad + `","b":2}`)},
+		{asJSON(`{"a":{"csrf":1}}`)}, {asJSON(`{"a":{"csrf":2}}`)},
+		{asJSON(`{"a":1,"a":2}`)}, {asJSON(`{"a":2,"a":1}`)}, {asJSON(`{"a":2}`)},
+		{asJSON(`{"a":1,"A":2}`)}, {asJSON(`{"A":2,"a":1}`)},
+		{asJSON(`[1,2]`)}, {asJSON(`[2,1]`)}, {asJSON(`[12]`)}, {asJSON(`[[1],2]`)}, {asJSON(`["1",2]`)},
+		{asJSON(`9007199254740992`)}, {asJSON(`9007199254740993`)}, {asJSON(`1`)}, {asJSON(`1.0`)},
+		{asJSON("\"\xff\"")}, {asJSON("\"\xfe\"")}, {asJSON(`"\ud800"`)}, {asJSON(`"\ufffd"`)},
+		{asJSON(`{}`)}, {asJSON(`{} 1`)}, {asJSON(`{} 2`)},
+		{typed("text/plain", `{}`)}, {typed("application/merge-patch+json", `{}`), typed("application/merge-patch+json", `{ }`)},
+		{after(asJSON(`{}`), func(r *http.Request) { r.Header.Set("Content-Encoding", "gzip") })},
+		{asForm("a=1&b=2"), asForm("b=2&csrf=x&a=%31"), after(asForm("b=2&a=1&csrf=y"), parseForm)},
+		{asForm("a=1&b=3"), after(asForm("a=1&b=3"), parseForm)},
+		{typed(urlencodedType+"; charset=shift_jis", "a=1&b=2")},
+		{asForm("a=%FF")}, {asForm("a=%FE")}, {asForm("a=%zz")}, {asForm("a=%zy")},
+		{asForm(`{"a":"1+1"}`)}, {asForm(`{"a":"1 1"}`)},
+		{asParts("X", partA, partFile), asParts("Y", partFile, "name=csrf\r\n\r\n9", partA), after(asParts("Z", partA, partFile), parseForm)},
+		{asParts("X", partA, partFile+"!"), after(asParts("Z", partA, partFile+"!"), parseForm)},
+		{asParts("X", partA, strings.Replace(partFile, "x/", "y/", 1))},
+		{asParts("X", partA, strings.Replace(partFile, "plain", "html", 1))},
+		{asParts("X", partA)},
+		{typed(multipartType+"; boundary=X", "--X\r\nContent-Disposition: form-data; "+partA+"\r\n--X\r\nCut: 1")},
+		{asParts("X", "x=y\r\n\r\n1")}, {asParts("X", "x=y\r\n\r\n2")},
+	}
+	seen := map[string]int{}
+	for i, row := range rows {
+		want := digestOf(t, row[0])
+		if other, ok := seen[want]; ok {
+			t.Errorf("rows %d and %d share a fingerprint", other, i)
+		}
+		seen[want] = i
+		for j, r := range row[1:] {
+			if digestOf(t, r) != want {
+				t.Errorf("row %d: request %d differs from the first", i, j+1)
+			}
+		}
+	}
+}
+
+func TestFingerprintGolden(t *testing.T) {
+	for want, r := range map[string]*http.Request{
+		"12f21a05a638e945e91c4f28ce61c59648823e51050155797f046cadbc299c60": at("/a%2Fb/c?y=2&x=1&x=0"),
+		"cf21be3e564d6f8e50230de47bf7a089d1a7809c30cf25821fd047080cbf7c8c": asJSON(`{"b":[1.50,null,true,{"z":"` + strings.Repeat("é", 200) + `"}],"a":"\n","A":{}}`),
+		"37ec5eb842b0655467ee696968c0f32f34fc8058bd1c6bd98da6f1cdab2351f3": asForm("b=2&a=%FF"),
+		"083d8a105cb769e80ce676358822c138e59c9ef416f7a7640e9fea424dd6af6b": asParts("X", partFile, partA),
+		"8620e7308cb599eb8f950e8a5632003794d12c9832028f723ea198d1e4018e61": typed("text/csv; charset=latin1", "a,b"),
+	} {
+		if got := digestOf(t, r); got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+}
+
+func TestTakenBodyHasNoFingerprint(t *testing.T) {
+	drain := func(r *http.Request) { _, _ = io.Copy(io.Discard, r.Body) }
+	for name, r := range map[string]*http.Request{
+		"drained":   after(asJSON(`{"a":1}`), drain),
+		"chunked":   after(asJSON(`{"a":1}`), func(r *http.Request) { drain(r); r.ContentLength = -1 }),
+		"on a copy": after(asForm("a=1"), func(r *http.Request) { parseForm(r.WithContext(r.Context())) }),
+		"by parts":  after(asParts("X", partA), func(r *http.Request) { _, _ = r.MultipartReader(); drain(r) }),
+		"partly": after(asJSON(`{"a":1}`), func(r *http.Request) {
+			r.Header.Set("Content-Length", "7")
+			_, _ = r.Body.Read(make([]byte, 6))
+		}),
+	} {
+		body, _ := readBody(r, 1000)
+		if _, err := fingerprint(r, body, nil); !errors.Is(err, errBodyTaken) {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
+
+func allocated(f func()) uint64 {
+	var start, end runtime.MemStats
+	runtime.ReadMemStats(&start)
+	f()
+	runtime.ReadMemStats(&end)
+	return end.TotalAlloc - start.TotalAlloc
+}
+
+func TestHostileBodiesAreBounded(t *testing.T) {
+	const size = 4 << 20
+	part := "--X\r\nContent-Disposition: form-data; name=a\r\n\r\n\r\n"
+	for name, r := range map[string]*http.Request{
+		"deep arrays":  asJSON(strings.Repeat("[", size)),
+		"deep objects": asJSON(strings.Repeat(`{"b":`, 999) + `"` + strings.Repeat("x", size) + `"` + strings.Repeat(`,"a":1}`, 999)),
+		"members":      asJSON("{" + strings.Repeat(`"":0,`, size/5) + `"":0}`),
+		"fields":       asForm(strings.Repeat("a&", size/2)),
+		"parts":        typed(multipartType+"; boundary=X", strings.Repeat(part, size/len(part))+"--X--"),
+	} {
+		if got := allocated(func() { digestOf(t, r) }); got > 12*size {
+			t.Errorf("%s: allocated %d MiB", name, got>>20)
+		}
+	}
+	liar := asJSON("{}")
+	liar.ContentLength = 30 << 20
+	if got := allocated(func() { readBody(liar, 32<<20) }); got > 1<<20 {
+		t.Errorf("a lying Content-Length allocated %d bytes", got)
+	}
+}
+
+// Bodies with one fingerprint must look the same to the standard parsers.
+func FuzzFingerprint(f *testing.F) {
+	f.Add([]byte(`{"a":1,"b":[2,"\u00e9"]}`), []byte(`{"b":[2,"é"],"a":1}`))
+	f.Add([]byte(`{"a":1,"a":2}`), []byte(`{"a":2,"a":1}`))
+	f.Add([]byte("a=1&b=2"), []byte("b=2&a=1"))
+	f.Add([]byte("--X\r\nContent-Disposition: form-data; name=a\r\n\r\n1\r\n--X--"), []byte("--X--"))
+	decode := func(body []byte) (value any) {
+		d := json.NewDecoder(bytes.NewReader(body))
+		d.UseNumber()
+		_ = d.Decode(&value)
+		return value
+	}
+	f.Fuzz(func(t *testing.T, a, b []byte) {
+		same := func(mediaType string, a, b []byte) bool {
+			x, y := digestOf(t, typed(mediaType, string(a))), digestOf(t, typed(mediaType, string(b)))
+			return x == y && !bytes.Contains(a, []byte("csrf")) && !bytes.Contains(b, []byte("csrf"))
+		}
+		if same("application/json", a, b) && !reflect.DeepEqual(decode(a), decode(b)) {
+			t.Error("different JSON shares a fingerprint")
+		}
+		var indented bytes.Buffer
+		if sum, ok := jsonDigest(a, nil); ok {
+			if err := json.Indent(&indented, a, "", " "); err != nil {
+				t.Fatalf("took invalid JSON for valid: %v", err)
+			}
+			if again, _ := jsonDigest(indented.Bytes(), nil); again != sum {
+				t.Error("white space counts")
+			}
+		}
+		x, _ := url.ParseQuery(string(a))
+		y, _ := url.ParseQuery(string(b))
+		if same(urlencodedType, a, b) && !startsLikeDocument(a) && !reflect.DeepEqual(x, y) {
+			t.Error("different forms share a fingerprint")
+		}
+		parts := multipartType + "; boundary=X"
+		if same(parts, a, b) && !reflect.DeepEqual(after(typed(parts, string(a)), parseForm).PostForm, after(typed(parts, string(b)), parseForm).PostForm) {
+			t.Error("different multipart forms share a fingerprint")
+		}
+	})
+}
