@@ -186,12 +186,11 @@ func (h *hold) surrender(ctx context.Context) error {
 func (h *hold) lost(cause error) {
 	s := h.store
 	defer s.life.leave()
-	ranOut := !h.limit.IsZero() && !time.Now().Before(h.limit)
-	if !ranOut {
+	if h.limit.IsZero() || time.Now().Before(h.limit) {
 		s.emit(h.event(EventLeaseLost, cause))
 	}
-	// An engine can still have the lock if a renewal's reply was lost, or if a session keeps it.
-	if !errors.Is(cause, ErrClosed) && (!ranOut || h.valid < h.request.Lease) {
+	// The engine may still have the lock, or a node that stands for it.
+	if !errors.Is(cause, ErrClosed) {
 		s.withdrawLater(h.surrender)
 	}
 }

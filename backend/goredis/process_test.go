@@ -13,7 +13,7 @@ import (
 	"github.com/oncekey/oncekey/internal/testserver"
 )
 
-var engine = proctest.Engine{Connect: func(addr string) (backend.Backend, func()) {
+var engine = proctest.Engine{Keys: 1000, Connect: func(addr string) (backend.Backend, func()) {
 	c := redis.NewClient(&redis.Options{Addr: addr})
 	return goredis.New(c, goredis.Options{}), func() { _ = c.Close() }
 }}

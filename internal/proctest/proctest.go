@@ -31,8 +31,8 @@ import (
 type Engine struct {
 	// Connect returns a client of the server at addr.
 	Connect func(addr string) (backend.Backend, func())
-	// Grace is how long past its lease a dead holder's lock may last.
-	Grace time.Duration
+	// Keys is how many keys two servers race for.
+	Keys int
 }
 
 const (
@@ -105,7 +105,8 @@ func (c child) line() string {
 }
 
 func twoServers(f *fixture) {
-	const keys, copies = 1000, 20
+	const copies = 20
+	keys := f.engine.Keys
 	urls := []string{f.start("serve").line(), f.start("serve").line()}
 	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: copies}}
 	defer client.CloseIdleConnections()
@@ -188,7 +189,7 @@ func (f *fixture) lockAfter(holder child, mishap func()) *oncekey.Lock {
 		f.Fatalf("while the holder lives: got %v", err)
 	}
 	mishap()
-	l, err := f.store.Lock(f.Context(), f.file, oncekey.LockOptions{Wait: lease + f.engine.Grace + slack})
+	l, err := f.store.Lock(f.Context(), f.file, oncekey.LockOptions{Wait: lease + slack})
 	f.check(err)
 	if l.Fence() <= fence {
 		f.Fatalf("the fence went from %d to %d", fence, l.Fence())

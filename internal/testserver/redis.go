@@ -2,7 +2,6 @@ package testserver
 
 import (
 	"cmp"
-	"net"
 	"os"
 	"os/exec"
 	"slices"
@@ -33,8 +32,7 @@ func Redis(tb testing.TB, args ...string) *RedisServer {
 	s := &RedisServer{tb: tb}
 	for range 3 { // another process may take the port first
 		s.Addr = FreeAddr(tb)
-		_, port, _ := net.SplitHostPort(s.Addr)
-		s.argv = slices.Concat(argv, []string{"--bind", "127.0.0.1", "--port", port, "--dir", tb.TempDir(), "--save", ""}, args)
+		s.argv = slices.Concat(argv, []string{"--bind", "127.0.0.1", "--port", port(s.Addr), "--dir", tb.TempDir(), "--save", ""}, args)
 		if s.start() {
 			return s
 		}

@@ -1,0 +1,59 @@
+package zookeeper
+
+import (
+	"encoding/binary"
+	"net"
+	"sync/atomic"
+	"time"
+)
+
+// handshakeTimeout replaces the client's, which is almost seven sessions long.
+const handshakeTimeout = 2 * time.Second
+
+func (s *session) dial(network, addr string, timeout time.Duration) (net.Conn, error) {
+	c, err := net.DialTimeout(network, addr, timeout)
+	if err != nil {
+		return nil, err
+	}
+	return &handshakeConn{Conn: c, granted: &s.timeout}, nil
+}
+
+// handshakeConn reads the session timeout that the server grants, which the
+// client keeps to itself. It follows the reply's length and protocol version.
+type handshakeConn struct {
+	net.Conn
+	granted *atomic.Int64
+	head    [12]byte
+	seen    int
+}
+
+func (c *handshakeConn) Read(p []byte) (int, error) {
+	if c.seen == len(c.head) {
+		return c.Conn.Read(p)
+	}
+	_ = c.SetReadDeadline(time.Now().Add(handshakeTimeout)) // a closed connection fails the read too
+	n, err := c.Conn.Read(p)
+	c.seen += copy(c.head[c.seen:], p[:n])
+	if ms := binary.BigEndian.Uint32(c.head[8:]); c.seen == len(c.head) && ms > 0 {
+		c.granted.Store(int64(ms))
+	}
+	return n, err
+}
+
+// hosts leaves names to the dialer. The client's own provider resolves them once,
+// and fails if any doesn't resolve. Only the client's loop calls it.
+type hosts struct {
+	servers     []string
+	next, tried int
+}
+
+func (h *hosts) Init(servers []string) error { h.servers = servers; return nil }
+func (h *hosts) Len() int                    { return len(h.servers) }
+func (h *hosts) Connected()                  { h.tried = 0 }
+
+func (h *hosts) Next() (server string, allFailed bool) {
+	allFailed = h.tried > 0 && h.tried%len(h.servers) == 0
+	h.tried++
+	h.next = (h.next + 1) % len(h.servers)
+	return h.servers[h.next], allFailed
+}

@@ -1,0 +1,236 @@
+package zookeeper
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/go-zookeeper/zk"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+// A lock is a parent with one ephemeral, sequential child for each request. The
+// first child holds it, and each of the others watches the one before it. A
+// holder writes its lease into its node, so that the next in line can remove a
+// holder whose lease has run out while its session lives.
+
+// lockRequest finds a request's node by its token, even if the reply to its creation was lost.
+type lockRequest struct{ parent, prefix string }
+
+func (s *session) lockRequest(name backend.Digest, t backend.Token) lockRequest {
+	return lockRequest{fmt.Sprintf("%s/l/%x", s.root, name), fmt.Sprintf("%x_", t)}
+}
+
+func (r lockRequest) owns(name string) bool   { return strings.HasPrefix(name, r.prefix) }
+func (r lockRequest) node(name string) string { return r.parent + "/" + name }
+
+// line returns the lock's children in order of arrival.
+func (s *session) line(r lockRequest) ([]string, error) {
+	names, err := s.children(r.parent)
+	sequence := func(name string) int32 {
+		_, digits, _ := strings.Cut(name, "_")
+		n, _ := strconv.ParseInt(digits, 10, 32)
+		return int32(n)
+	}
+	// By difference, because the counter wraps.
+	slices.SortFunc(names, func(a, b string) int { return cmp.Compare(sequence(a)-sequence(b), 0) })
+	return names, err
+}
+
+// standing is a grant, or else what to wait for.
+type standing struct {
+	grant     backend.Grant
+	changed   <-chan zk.Event
+	leaseLeft time.Duration
+}
+
+// Lock implements [backend.Backend].
+func (b *Backend) Lock(ctx context.Context, req backend.LockRequest) (backend.Grant, error) {
+	s, err := b.session()
+	if err != nil {
+		return backend.Grant{}, err
+	}
+	r, timeout := s.lockRequest(req.Name, req.Token), time.After(req.Wait)
+	var created, failed atomic.Bool
+	for {
+		st, err := ask(ctx, s, func(ctx context.Context) (standing, error) {
+			st, err := s.advance(ctx, r, req, &created)
+			if failed.Load() && created.Load() { // the caller has left, and may have cleaned up too early
+				s.orphans.Store(r, nil)
+			}
+			return st, err
+		})
+		if err != nil {
+			if failed.Store(true); created.Load() {
+				s.orphans.Store(r, nil)
+			}
+			return backend.Grant{}, err
+		}
+		if st.grant.Fence > 0 {
+			return st.grant, nil
+		}
+		if req.Wait <= 0 {
+			_ = b.Unlock(ctx, req.Name, req.Token) // if it fails, the node is an orphan
+			return backend.Grant{}, backend.ErrBusy
+		}
+		select {
+		case <-st.changed:
+			continue
+		case <-time.After(st.leaseLeft):
+			continue
+		case <-timeout:
+		case <-req.Stop:
+		case <-ctx.Done():
+		}
+		return backend.Grant{}, backend.ErrBusy
+	}
+}
+
+// advance gets the request as far as it can without waiting.
+func (s *session) advance(ctx context.Context, r lockRequest, req backend.LockRequest, created *atomic.Bool) (st standing, err error) {
+	for ctx.Err() == nil {
+		line, err := s.line(r)
+		switch place := slices.IndexFunc(line, r.owns); {
+		case err != nil:
+		case place < 0:
+			created.Store(true)
+			err = s.join(r, len(line) == 0)
+		case place == 0:
+			sent := time.Now()
+			var fence int64
+			if fence, err = s.stamp(r.node(line[0]), req.Lease); err == nil {
+				return standing{grant: backend.Grant{Fence: fence, Sent: sent, Valid: min(req.Lease, s.trusted())}}, nil
+			}
+		default:
+			if st, err = s.behind(r.node(line[place-1]), req.Wait > 0); err == nil && st.leaseLeft > 0 {
+				return st, nil
+			}
+		}
+		if err = ignore(err, zk.ErrNoNode, zk.ErrBadVersion); err != nil {
+			return standing{}, err
+		}
+	}
+	return standing{}, ctx.Err()
+}
+
+func (s *session) join(r lockRequest, makeParent bool) error {
+	if makeParent {
+		if err := s.makePath(r.parent, true); err != nil {
+			return err
+		}
+	}
+	_, err := s.conn.Create(r.node(r.prefix), nil, zk.FlagEphemeralSequential, openACL)
+	return err
+}
+
+// stamp starts a holder's lease and returns its fence. Sequence numbers would
+// start again with a new parent; transaction numbers never do.
+func (s *session) stamp(node string, lease time.Duration) (fence int64, err error) {
+	stat, err := s.conn.Set(node, strconv.AppendInt(nil, (lease+clockSlack).Milliseconds(), 10), -1)
+	if err != nil {
+		return 0, err
+	}
+	if stat.EphemeralOwner != s.conn.SessionID() {
+		return 0, zk.ErrSessionExpired
+	}
+	return stat.Czxid, nil
+}
+
+// trusted is how long a session surely lasts after a write. The leader may last
+// have heard of it a ping (a third) and a follower's report (a quarter) before.
+func (s *session) trusted() time.Duration {
+	return time.Duration(s.timeout.Load()) * time.Millisecond * 2 / 5
+}
+
+// behind watches the node ahead, or removes it if its lease has run out.
+func (s *session) behind(node string, watch bool) (st standing, err error) {
+	var lease []byte
+	var stat *zk.Stat
+	if watch {
+		lease, stat, st.changed, err = s.conn.GetW(node)
+	} else {
+		lease, stat, err = s.conn.Get(node)
+	}
+	ms, _ := strconv.ParseInt(string(lease), 10, 64)
+	if err != nil || ms == 0 { // it is waiting too
+		st.leaseLeft = backend.Forever
+		return st, err
+	}
+	now, err := s.now()
+	if st.leaseLeft = time.UnixMilli(stat.Mtime + ms).Sub(now); err == nil && st.leaseLeft <= 0 {
+		err = s.conn.Delete(node, stat.Version)
+	}
+	return st, err
+}
+
+// RenewLock implements [backend.Backend].
+func (b *Backend) RenewLock(ctx context.Context, name backend.Digest, t backend.Token, lease time.Duration) error {
+	s, err := b.session()
+	if err != nil {
+		return err
+	}
+	r := s.lockRequest(name, t)
+	_, err = ask(ctx, s, func(context.Context) (int64, error) {
+		line, err := s.line(r)
+		if err != nil || len(line) == 0 || !r.owns(line[0]) {
+			return 0, cmp.Or(err, backend.ErrStale)
+		}
+		return s.stamp(r.node(line[0]), lease)
+	})
+	if errors.Is(err, zk.ErrNoNode) {
+		return backend.ErrStale
+	}
+	return err
+}
+
+// Unlock implements [backend.Backend].
+func (b *Backend) Unlock(ctx context.Context, name backend.Digest, t backend.Token) error {
+	s, err := b.session()
+	if err != nil {
+		return err
+	}
+	r, everHeld := s.lockRequest(name, t), false
+	held, err := ask(ctx, s, func(context.Context) (bool, error) {
+		held, err := s.remove(r)
+		everHeld = everHeld || held // a try whose reply was lost may have deleted the node
+		return everHeld, err
+	})
+	if err != nil {
+		s.orphans.Store(r, nil)
+	} else if !held {
+		return backend.ErrStale
+	}
+	return err
+}
+
+// remove deletes the request's nodes, and reports whether one held the lock.
+func (s *session) remove(r lockRequest) (held bool, err error) {
+	line, err := s.line(r)
+	if err == nil && !slices.ContainsFunc(line, r.owns) {
+		// A creation whose reply was lost may not have reached this server yet.
+		if _, err = s.now(); err == nil {
+			line, err = s.line(r)
+		}
+	}
+	others := 0
+	for place, name := range line {
+		if !r.owns(name) {
+			others++
+		} else if err == nil {
+			err = s.conn.Delete(r.node(name), -1)
+			held = held || place == 0 && !errors.Is(err, zk.ErrNoNode)
+			err = ignore(err, zk.ErrNoNode)
+		}
+	}
+	if err == nil && others == 0 {
+		_ = s.conn.Delete(r.parent, -1) // fails if somebody has joined; else a sweep gets it
+	}
+	return held, err
+}

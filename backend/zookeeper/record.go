@@ -1,0 +1,162 @@
+package zookeeper
+
+import (
+	"context"
+	"encoding/hex"
+	"errors"
+	"iter"
+	"time"
+
+	"github.com/go-zookeeper/zk"
+
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/internal/machine"
+)
+
+const (
+	// clockSlack makes up for what ZooKeeper's clock and the stored times cut off.
+	clockSlack = 2 * time.Millisecond
+	slowPoll   = 5 * time.Second
+)
+
+// transition applies change to a record as one compare-and-swap, and returns what is there afterwards.
+func (b *Backend) transition(ctx context.Context, k backend.Key, change func(znode, time.Time) (*machine.Row, error)) (backend.Record, error) {
+	s, err := b.session()
+	if err != nil {
+		return backend.Record{}, err
+	}
+	return ask(ctx, s, func(ctx context.Context) (none backend.Record, _ error) {
+		for {
+			now, err := s.now()
+			if err != nil {
+				return none, err
+			}
+			old, err := s.read(s.recordPath(k))
+			if err != nil {
+				return none, err
+			}
+			next, err := change(old, now)
+			if next == old.row {
+				return old.record(now), err
+			}
+			if err := ctx.Err(); err != nil {
+				return none, err
+			}
+			if swapped, err := s.swap(old, next); swapped || err != nil {
+				return next.Record(now), err
+			}
+		}
+	})
+}
+
+// Claim implements [backend.Backend].
+func (b *Backend) Claim(ctx context.Context, c backend.Claim) (backend.Record, error) {
+	c.Lease += clockSlack
+	return b.transition(ctx, c.Key, func(old znode, now time.Time) (*machine.Row, error) {
+		return machine.Claim(old.row, c, now), nil
+	})
+}
+
+// Update implements [backend.Backend].
+func (b *Backend) Update(ctx context.Context, u backend.Update) error {
+	u.Lease += clockSlack
+	_, err := b.transition(ctx, u.Key, func(old znode, now time.Time) (*machine.Row, error) {
+		return machine.Update(old.row, old.version(), u, now)
+	})
+	return err
+}
+
+// Get implements [backend.Backend].
+func (b *Backend) Get(ctx context.Context, k backend.Key) (backend.Record, error) {
+	return b.transition(ctx, k, func(old znode, _ time.Time) (*machine.Row, error) { return old.row, nil })
+}
+
+// Wait implements [backend.Backend].
+func (b *Backend) Wait(ctx context.Context, k backend.Key, owner backend.Token) error {
+	s, err := b.session()
+	if err != nil {
+		return err
+	}
+	for {
+		changed, err := ask(ctx, s, func(context.Context) (<-chan zk.Event, error) {
+			_, _, changed, err := s.conn.GetW(s.recordPath(k))
+			return changed, err
+		})
+		if err != nil {
+			return ignore(err, zk.ErrNoNode)
+		}
+		for watching := true; watching; {
+			rec, err := b.Get(ctx, k)
+			if err != nil || rec.State != backend.Running || rec.Token != owner {
+				return err
+			}
+			select {
+			case <-changed:
+				watching = false
+			case <-time.After(min(rec.LeaseLeft, slowPoll)):
+			case <-ctx.Done():
+				return ctx.Err()
+			}
+		}
+	}
+}
+
+// Scan implements [backend.Backend].
+func (b *Backend) Scan(ctx context.Context, f backend.Filter) iter.Seq2[backend.Key, error] {
+	return func(yield func(backend.Key, error) bool) {
+		s, err := b.session()
+		if err == nil {
+			err = s.eachBucket(ctx, func(_ string, keys []backend.Key) bool {
+				for _, k := range keys {
+					if (f.Scope == nil || *f.Scope == k.Scope) && !yield(k, nil) {
+						return false
+					}
+				}
+				return true
+			})
+		}
+		if err != nil {
+			yield(backend.Key{}, err)
+		}
+	}
+}
+
+// eachBucket lists the records, one parent at a time, until visit returns false.
+func (s *session) eachBucket(ctx context.Context, visit func(bucket string, keys []backend.Key) bool) error {
+	buckets, err := ask(ctx, s, func(context.Context) ([]string, error) {
+		if _, err := s.now(); err != nil {
+			return nil, err
+		}
+		return s.children(s.root + "/r")
+	})
+	if err != nil {
+		return err
+	}
+	for _, bucket := range buckets {
+		bucket = s.root + "/r/" + bucket
+		names, err := ask(ctx, s, func(context.Context) ([]string, error) { return s.children(bucket) })
+		if err != nil {
+			return err
+		}
+		var keys []backend.Key
+		for _, name := range names {
+			if k, err := parseKey(name); err == nil {
+				keys = append(keys, k)
+			}
+		}
+		if !visit(bucket, keys) {
+			break
+		}
+	}
+	return nil
+}
+
+func parseKey(name string) (k backend.Key, err error) {
+	digits := hex.EncodedLen(len(k.ID))
+	if len(name) != 2*digits+1 {
+		return k, hex.ErrLength
+	}
+	_, errScope := hex.Decode(k.Scope[:], []byte(name[:digits]))
+	_, errID := hex.Decode(k.ID[:], []byte(name[digits+1:]))
+	return k, errors.Join(errScope, errID)
+}

@@ -1,0 +1,157 @@
+package zookeeper
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"path"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/go-zookeeper/zk"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+const (
+	maxInFlight = 1024
+	retryPause  = 50 * time.Millisecond
+)
+
+var (
+	errSilent = fmt.Errorf("zookeeper: no answer within %v", backend.Timeout)
+	openACL   = zk.WorldACL(zk.PermAll)
+)
+
+// session is a client, which renews its ZooKeeper session by itself, and the
+// housekeeping that goes with it.
+type session struct {
+	conn     *zk.Conn
+	events   <-chan zk.Event // closed when the client has stopped
+	root     string
+	timeout  atomic.Int64 // as granted, in milliseconds
+	inFlight chan struct{}
+
+	cancel  context.CancelFunc
+	chores  sync.WaitGroup
+	orphans sync.Map // set of lockRequest, whose nodes are still to be deleted
+}
+
+func connect(servers []string, o Options) (s *session, err error) {
+	s = &session{root: o.Root, inFlight: make(chan struct{}, maxInFlight)}
+	s.conn, s.events, err = zk.Connect(servers, o.SessionTimeout,
+		zk.WithDialer(s.dial), zk.WithHostProvider(&hosts{}), zk.WithLogger(log.New(io.Discard, "", 0)))
+	if err != nil {
+		return nil, err
+	}
+	var ctx context.Context
+	ctx, s.cancel = context.WithCancel(context.Background())
+	s.chores.Go(func() { s.sweepEvery(ctx, o.SweepInterval) })
+	s.chores.Go(func() { s.removeOrphans(ctx) })
+	return s, nil
+}
+
+func (s *session) close() {
+	s.cancel()
+	s.conn.Close()
+	s.chores.Wait()
+	for timeout, open := time.After(time.Second), true; open; {
+		select {
+		case _, open = <-s.events:
+		case <-timeout:
+			return
+		}
+	}
+}
+
+// ask runs exchange, which must be safe to repeat, again after each loss of the
+// connection. The client's calls can't be cancelled, so they get a goroutine.
+func ask[T any](ctx context.Context, s *session, exchange func(context.Context) (T, error)) (none T, _ error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, backend.Timeout, errSilent)
+	defer cancel()
+	select {
+	case s.inFlight <- struct{}{}:
+	case <-ctx.Done():
+		return none, context.Cause(ctx)
+	}
+	var value T
+	result := make(chan error, 1)
+	go func() {
+		defer func() { <-s.inFlight }()
+		var err error
+		for again := true; again; again = disconnected(err) && sleep(ctx, retryPause) {
+			value, err = exchange(ctx)
+		}
+		result <- err
+	}()
+	select {
+	case err := <-result:
+		return value, err
+	case <-ctx.Done():
+		return none, context.Cause(ctx)
+	}
+}
+
+func disconnected(err error) bool {
+	_, network := errors.AsType[*net.OpError](err)
+	return network || errors.Is(err, zk.ErrConnectionClosed) || errors.Is(err, zk.ErrNoServer) ||
+		errors.Is(err, zk.ErrSessionExpired) || errors.Is(err, zk.ErrSessionMoved)
+}
+
+func sleep(ctx context.Context, d time.Duration) (slept bool) {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// now reads the leader's clock, which only a write reveals. As the write goes
+// through the leader, the reads that follow it are not stale either.
+func (s *session) now() (time.Time, error) {
+	clock := s.root + "/clock"
+	stat, err := s.conn.Set(clock, nil, -1)
+	if errors.Is(err, zk.ErrNoNode) {
+		if err = s.makePath(clock, false); err == nil {
+			stat, err = s.conn.Set(clock, nil, -1)
+		}
+	}
+	if err != nil {
+		return time.Time{}, err
+	}
+	return time.UnixMilli(stat.Mtime), nil
+}
+
+// makePath creates a node and its ancestors. The server removes an empty container.
+func (s *session) makePath(node string, container bool) (err error) {
+	if container {
+		_, err = s.conn.CreateContainer(node, nil, zk.FlagContainer, openACL)
+	} else {
+		_, err = s.conn.Create(node, nil, zk.FlagPersistent, openACL)
+	}
+	if errors.Is(err, zk.ErrNoNode) {
+		if err = s.makePath(path.Dir(node), false); err == nil {
+			return s.makePath(node, container)
+		}
+	}
+	return ignore(err, zk.ErrNodeExists)
+}
+
+func (s *session) children(node string) ([]string, error) {
+	names, _, err := s.conn.Children(node)
+	return names, ignore(err, zk.ErrNoNode)
+}
+
+func ignore(err error, harmless ...error) error {
+	for _, h := range harmless {
+		if errors.Is(err, h) {
+			return nil
+		}
+	}
+	return err
+}

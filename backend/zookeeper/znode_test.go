@@ -1,0 +1,80 @@
+package zookeeper
+
+import (
+	"encoding/hex"
+	"errors"
+	"reflect"
+	"testing"
+	"time"
+
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/internal/machine"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+// These names and bytes are in users' ensembles. They may never change.
+func TestGoldenFormat(t *testing.T) {
+	s := &session{root: "/oncekey"}
+	row := &machine.Row{
+		Token: backend.Token{1}, Data: []byte("data"), Expires: time.UnixMilli(1800000060000),
+		LeaseEnd: time.UnixMilli(1800000000000), Attempt: 2, Fingerprint: backend.Digest{3}, AtMostOnce: true,
+	}
+	b := encodeRow(row, [8]byte{9})
+	for got, want := range map[string]string{
+		s.recordPath(backend.Key{Scope: backend.Digest{1}, ID: backend.Digest{0xab}}): "/oncekey/r/ab/01000000000000000000000000000000-ab000000000000000000000000000000",
+		s.lockRequest(backend.Digest{2}, backend.Token{}).parent:                      "/oncekey/l/02000000000000000000000000000000",
+		s.lockRequest(backend.Digest{}, backend.Token{3}).prefix:                      "03000000000000000000000000000000_",
+		hex.EncodeToString(b): "01000109000000000000000100000000000000000000000000000003000000000000000000000000000000000001a3185c5000000001a3185d3a600000000264617461d4910a25",
+	} {
+		if got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+	if n := parseZnode("", b, nil); !reflect.DeepEqual(n.row, row) {
+		t.Errorf("got %+v", n.row)
+	}
+	for i := range b {
+		if b[i]++; !parseZnode("", b, nil).damaged || !parseZnode("", b[:i], nil).damaged {
+			t.Errorf("damage at byte %d went unnoticed", i)
+		}
+		b[i]--
+	}
+}
+
+func TestSwapNeedsTheSameZnode(t *testing.T) {
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	b, err := New([]string{testserver.ZooKeeper(t, 1)[0].Addr}, Options{})
+	must(err)
+	defer b.Open()()
+	s, err := b.session()
+	must(err)
+	ctx, c := t.Context(), backend.Claim{Token: backend.Token{1}, Lease: time.Hour, TTL: time.Hour}
+	_, err = b.Claim(ctx, c)
+	must(err)
+	seen, err := s.read(s.recordPath(c.Key))
+	must(errors.Join(err, b.Update(ctx, backend.Update{Op: backend.Release, Token: c.Token})))
+	c.Token[0]++
+	_, err = b.Claim(ctx, c) // the same path and version again
+	must(err)
+	for _, next := range []*machine.Row{nil, {Done: true}} {
+		if swapped, err := s.swap(seen, next); swapped || err != nil {
+			t.Errorf("got %v, %v", swapped, err)
+		}
+	}
+
+	_, err = s.conn.Set(seen.path, []byte("damage"), -1)
+	must(err)
+	rec, err := b.Claim(ctx, c)
+	if err != nil || rec.State != backend.Damaged {
+		t.Fatalf("got %+v, %v", rec, err)
+	}
+	must(b.Update(ctx, backend.Update{Op: backend.Delete, Version: rec.Version}))
+	if rec, err = b.Get(ctx, c.Key); err != nil || rec.State != backend.Absent {
+		t.Errorf("got %+v, %v", rec, err)
+	}
+}

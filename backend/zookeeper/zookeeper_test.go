@@ -1,0 +1,216 @@
+package zookeeper_test
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/backend/backendtest"
+	"github.com/oncekey/oncekey/backend/zookeeper"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+func is(t *testing.T, got, want error) {
+	t.Helper()
+	if !errors.Is(got, want) {
+		t.Fatalf("got the error %v, want %v", got, want)
+	}
+}
+
+func newBackend(t *testing.T, o zookeeper.Options, addrs ...string) backend.Backend {
+	b, err := zookeeper.New(addrs, o)
+	is(t, err, nil)
+	return b
+}
+
+func newStore(t *testing.T, o zookeeper.Options, addrs ...string) *oncekey.Store {
+	s, err := oncekey.New(newBackend(t, o, addrs...), oncekey.Options{Lease: time.Hour, Logger: slog.New(slog.DiscardHandler)})
+	is(t, err, nil)
+	t.Cleanup(func() { _ = s.Close() })
+	return s
+}
+
+func eventuallyCounts(t *testing.T, s *testserver.ZooKeeperServer, what string, n int) {
+	t.Helper()
+	line := regexp.MustCompile(fmt.Sprintf(`(?m)^zk_%s_count\s+%d$`, what, n))
+	testserver.Eventually(t, line.String(), func() bool { return line.MatchString(s.Ask("mntr")) })
+}
+
+func TestContract(t *testing.T) {
+	addr := testserver.ZooKeeper(t, 1)[0].Addr
+	backendtest.Run(t, func(t *testing.T) backend.Backend {
+		return newBackend(t, zookeeper.Options{Root: "/apps/zahlung-ä", SweepInterval: time.Second}, addr)
+	})
+}
+
+func TestBadOptionsNameTheirCause(t *testing.T) {
+	for text, c := range map[string]struct {
+		servers []string
+		zookeeper.Options
+	}{
+		"empty":                  {},
+		`"a:1,b:2"`:              {servers: []string{"a:1,b:2"}},
+		"Options.Root":           {[]string{"a"}, zookeeper.Options{Root: "/a/../b"}},
+		"Options.SessionTimeout": {[]string{"a"}, zookeeper.Options{SessionTimeout: 15}},
+		"Options.SweepInterval":  {[]string{"a"}, zookeeper.Options{SweepInterval: -1}},
+	} {
+		if _, err := zookeeper.New(c.servers, c.Options); err == nil || !strings.Contains(err.Error(), text) {
+			t.Errorf("got %v, want a mention of %s", err, text)
+		}
+	}
+}
+
+func TestOneServer(t *testing.T) {
+	server := testserver.ZooKeeper(t, 1)[0]
+	for name, test := range map[string]func(*testing.T, *testserver.ZooKeeperServer){
+		"ArrivalOrder": arrivalOrder, "NothingIsLeft": nothingIsLeft, "LostReplies": lostReplies, "ShortSession": shortSession,
+	} {
+		t.Run(name, func(t *testing.T) { test(t, server) })
+	}
+}
+
+func arrivalOrder(t *testing.T, server *testserver.ZooKeeperServer) {
+	stores := []*oncekey.Store{newStore(t, zookeeper.Options{}, server.Addr), newStore(t, zookeeper.Options{}, server.Addr)}
+	held, err := stores[0].Lock(t.Context(), "name", oncekey.LockOptions{})
+	is(t, err, nil)
+	order := make(chan int, 6)
+	var wg sync.WaitGroup
+	for i := range cap(order) {
+		wg.Go(func() {
+			if l, err := stores[i/2%2].Lock(t.Context(), "name", oncekey.LockOptions{Wait: time.Minute}); err == nil {
+				order <- i
+				_ = l.Unlock()
+			}
+		})
+		eventuallyCounts(t, server, "watch", i+1) // each watches one node, and another than the rest
+	}
+	is(t, held.Unlock(), nil)
+	wg.Wait()
+	for want := range cap(order) {
+		if len(order) == 0 || <-order != want {
+			t.Fatalf("waiter %d was not served in turn", want)
+		}
+	}
+}
+
+func nothingIsLeft(t *testing.T, server *testserver.ZooKeeperServer) {
+	s := newStore(t, zookeeper.Options{SweepInterval: 100 * time.Millisecond}, server.Addr)
+	for i := range 50 {
+		l, err := s.Lock(t.Context(), fmt.Sprint(i), oncekey.LockOptions{})
+		is(t, errors.Join(err, l.Unlock()), nil)
+		r := oncekey.Request{Key: fmt.Sprint(i), TTL: 200 * time.Millisecond}
+		if i == 0 {
+			r.TTL = time.Hour
+		}
+		_, err = oncekey.Do(t.Context(), s, r, func(context.Context) (int, error) { return i, nil })
+		is(t, err, nil)
+	}
+	// The server's own five; the root, clock, l and r; one bucket, record and guard.
+	eventuallyCounts(t, server, "znode", 5+4+3)
+}
+
+func lostReplies(t *testing.T, server *testserver.ZooKeeperServer) {
+	proxy := testserver.NewProxy(t, server.Addr)
+	s := newStore(t, zookeeper.Options{}, proxy.Addr)
+	// The next request that names a child of a lock creates it or deletes it.
+	cutNext := func(then func()) {
+		var done atomic.Bool
+		proxy.SetRule(func(request, reply []byte) testserver.Verdict {
+			if reply != nil && bytes.Contains(request, []byte("/l/")) && regexp.MustCompile(`[0-9a-f]{32}_`).Match(request) && !done.Swap(true) {
+				then()
+				return testserver.Cut
+			}
+			return testserver.Pass
+		})
+	}
+	cutNext(func() {})
+	l, err := s.Lock(t.Context(), "name", oncekey.LockOptions{})
+	is(t, err, nil)
+	eventuallyCounts(t, server, "ephemerals", 1)
+	cutNext(func() {})
+	is(t, l.Unlock(), nil)
+
+	ctx, cancel := context.WithCancel(t.Context())
+	cutNext(cancel)
+	_, err = s.Lock(ctx, "name", oncekey.LockOptions{})
+	is(t, err, context.Canceled)
+	eventuallyCounts(t, server, "ephemerals", 0)
+}
+
+// The server grants far less than the session that is asked for, or the lease.
+func shortSession(t *testing.T, server *testserver.ZooKeeperServer) {
+	proxy := testserver.NewProxy(t, server.Addr)
+	l, err := newStore(t, zookeeper.Options{SessionTimeout: time.Hour}, proxy.Addr).Lock(t.Context(), "name", oncekey.LockOptions{})
+	is(t, err, nil)
+	proxy.SetRule(func(_, _ []byte) testserver.Verdict { return testserver.Swallow })
+	next, err := newStore(t, zookeeper.Options{}, server.Addr).Lock(t.Context(), "name", oncekey.LockOptions{Wait: time.Minute})
+	is(t, err, nil)
+	is(t, context.Cause(l.Context()), oncekey.ErrLeaseLost)
+	is(t, next.Unlock(), nil)
+	proxy.SetRule(nil)
+	proxy.CutAll()
+}
+
+func TestLeaderLossNeverMakesTwoHolders(t *testing.T) {
+	servers := testserver.ZooKeeper(t, 3)
+	ctx, cancel := context.WithCancel(t.Context())
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer cancel()
+
+	var mu sync.Mutex
+	var last *oncekey.Lock
+	var grants, runs, keys atomic.Int32
+	for range 4 {
+		s := newStore(t, zookeeper.Options{}, servers[0].Addr, servers[1].Addr, servers[2].Addr)
+		wg.Go(func() {
+			for ctx.Err() == nil {
+				l, err := s.Lock(ctx, "name", oncekey.LockOptions{Wait: time.Minute})
+				if err != nil {
+					continue
+				}
+				mu.Lock()
+				if last != nil && (last.Context().Err() == nil || last.Fence() >= l.Fence()) {
+					t.Errorf("fence %d was granted beside or before %d", l.Fence(), last.Fence())
+				}
+				last = l
+				mu.Unlock()
+				grants.Add(1)
+				time.Sleep(2 * time.Millisecond)
+				_ = l.Unlock()
+			}
+		})
+		wg.Go(func() {
+			for ctx.Err() == nil {
+				key := keys.Load()
+				_, err := oncekey.Do(ctx, s, oncekey.Request{Key: fmt.Sprint(key)}, func(context.Context) (int32, error) {
+					if n := runs.Add(1); n != key+1 {
+						t.Errorf("run %d is of key %d", n, key)
+					}
+					return key, nil
+				})
+				if err == nil {
+					keys.CompareAndSwap(key, key+1)
+				}
+			}
+		})
+	}
+	progress := func() {
+		g, k := grants.Load(), keys.Load()
+		testserver.Eventually(t, "locks are granted and keys completed", func() bool { return grants.Load() > g+100 && keys.Load() > k+30 })
+	}
+	progress()
+	servers[slices.IndexFunc(servers, func(s *testserver.ZooKeeperServer) bool { return strings.Contains(s.Ask("srvr"), "Mode: leader") })].Kill()
+	progress()
+}
