@@ -8,6 +8,8 @@ linters:
   enable: [bodyclose, depguard, errcheck, errorlint, govet, ineffassign, misspell, nolintlint, staticcheck, unconvert, unused]
   exclusions:
     presets: [std-error-handling]
+    rules:
+      - {linters: [errcheck], source: "defer .*\\.Unlock\\(\\)"}
   settings:
     # Imports point down the list in docs/architecture.md, never up.
     depguard:

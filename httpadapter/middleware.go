@@ -101,7 +101,11 @@ func (x *exchange) readKeyAndBody() (key string, p *Problem) {
 	if x.body, p = readBody(x.r, m.MaxRequestBytes); p != nil || m.Key == nil {
 		return key, p
 	}
-	switch key, err = m.Key(x.lend(x.r), x.body); {
+	r := x.r
+	if len(m.IgnoreFields) > 0 {
+		r = r.WithContext(context.WithValue(r.Context(), ignoredKey{}, m.IgnoreFields))
+	}
+	switch key, err = m.Key(x.lend(r), x.body); {
 	case err != nil:
 		return "", keyInvalid.saying(fmt.Sprintf("Correct the request: %v.", err), err)
 	case len(key) > attempt.MaxKey:
