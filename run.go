@@ -98,6 +98,7 @@ func (r *run) conclude(ctx context.Context, workErr error, encode func() ([]byte
 
 	data := r.completion(encode, dropped)
 	if tx != nil {
+		r.stop(nil) // the commit locks the record, and a renewal would only queue behind it
 		err = tx.Commit(context.WithoutCancel(ctx), r.update(backend.Complete, data))
 	} else {
 		_, err = r.store.deliver(ctx, patience(ctx), r, r.send(backend.Complete, data))
@@ -164,7 +165,12 @@ func (r *run) renew(ctx context.Context) error { return r.send(backend.Renew, ni
 
 func (r *run) surrender(ctx context.Context) error { return r.send(backend.GiveUp, nil)(ctx) }
 
-func (r *run) lost(cause error) { r.store.emit(r.event(EventLeaseLost, cause)) }
+func (r *run) lost(cause error) {
+	if tx, _ := r.info.End(); tx != nil {
+		tx.Abort() // or its row locks would hold up the next attempt
+	}
+	r.store.emit(r.event(EventLeaseLost, cause))
+}
 
 func (r *run) event(kind EventKind, err error) Event {
 	e := Event{Kind: kind, Scope: r.request.Scope, Key: r.request.Key, Attempt: r.info.Number, Err: err}

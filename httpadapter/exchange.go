@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 
 	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/internal/attempt"
 )
 
 var (
@@ -131,6 +132,12 @@ func (x *exchange) judge(ended bool) ([]byte, error) {
 		return nil, errNoEffect
 	case outcome != oncekey.OutcomeDone:
 		return nil, errUnknown
+	}
+
+	if c.answer.status < 400 {
+		c.attempt.Say(attempt.Success)
+	} else {
+		c.attempt.Say(attempt.Refusal)
 	}
 
 	// A handler that has announced success must not run again, and a part of its

@@ -208,6 +208,7 @@ func (tx fakeTx) Commit(ctx context.Context, complete backend.Update) error {
 }
 
 func (fakeTx) Rollback() {}
+func (fakeTx) Abort()    {}
 
 func join(r *http.Request, commitErr error) {
 	a := attempt.From(r.Context())

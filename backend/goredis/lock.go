@@ -33,8 +33,8 @@ func (b *Backend) Lock(ctx context.Context, r backend.LockRequest) (backend.Gran
 	if r.Wait > 0 {
 		lease = -lease
 	}
-	sub := b.subscription(key)
-	return sub.room.Lock(ctx, r, func() (backend.Grant, time.Duration, error) {
+	feed := b.feed(key)
+	return feed.Lock(ctx, r, func() (backend.Grant, time.Duration, error) {
 		op := newCall(lockScript, key, token[:], lease)
 		op.counter = counterOf(r.Name)
 		op.undo = func() *call { return newCall(unlockScript, key, token[:]) }
@@ -44,7 +44,7 @@ func (b *Backend) Lock(ctx context.Context, r backend.LockRequest) (backend.Gran
 			return backend.Grant{Fence: reply, Sent: sent, Valid: r.Lease}, 0, err
 		}
 		if r.Wait > 0 {
-			sub.start()
+			feed.Start()
 		}
 		return backend.Grant{}, time.Duration(-reply) * time.Millisecond, backend.ErrBusy
 	})

@@ -96,9 +96,9 @@ func (b *Backend) Get(ctx context.Context, k backend.Key) (backend.Record, error
 // Wait implements [backend.Backend].
 func (b *Backend) Wait(ctx context.Context, k backend.Key, owner backend.Token) error {
 	key := b.recordKey(k)
-	sub := b.subscription(key)
-	sub.start()
-	return sub.room.Wait(ctx, k, func() (time.Duration, error) {
+	feed := b.feed(key)
+	feed.Start()
+	return feed.Wait(ctx, k, func() (time.Duration, error) {
 		left, err := b.integer(ctx, newCall(waitScript, key, owner[:]))
 		return time.Duration(left) * time.Millisecond, err
 	})

@@ -21,9 +21,20 @@ type Tx interface {
 	// Commit applies the completion and commits, or else rolls back. It returns
 	// backend.ErrStale if the key has another owner.
 	Commit(ctx context.Context, complete backend.Update) error
-	// Rollback is safe after Commit, twice, and while the work still uses the Tx.
 	Rollback()
+	// Abort frees the transaction's locks while the work may still be using it.
+	Abort()
 }
+
+// Answer is what the work's result tells its caller, where that is known.
+type Answer int8
+
+// The answers.
+const (
+	Unsaid Answer = iota
+	Success
+	Refusal
+)
 
 // Info describes one run of the work.
 type Info struct {
@@ -35,6 +46,7 @@ type Info struct {
 
 	mu      sync.Mutex // guards the rest
 	dropped bool
+	answer  Answer
 	ended   bool
 	tx      Tx
 }
@@ -53,6 +65,20 @@ func (a *Info) DropResult() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.dropped = true
+}
+
+// Say records what the result tells its caller.
+func (a *Info) Say(answer Answer) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.answer = answer
+}
+
+// Answer returns what Say was told.
+func (a *Info) Answer() Answer {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.answer
 }
 
 // Join returns the attempt's transaction, which the first call makes with

@@ -113,7 +113,7 @@ func Update(old *Row, version string, u backend.Update, now time.Time) (*Row, er
 			return &next, nil
 		}
 	case backend.GiveUp, backend.Release:
-		if mine && u.Op == backend.Release && old.Attempt == 1 {
+		if mine && !old.Done && u.Op == backend.Release && old.Attempt == 1 {
 			return nil, nil
 		}
 		if mine && !old.Done {

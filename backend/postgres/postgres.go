@@ -1,0 +1,109 @@
+// Package postgres keeps records and locks in PostgreSQL, and lets the work
+// commit its own writes together with its record; see [Tx].
+package postgres
+
+import (
+	"cmp"
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+//go:embed schema.sql
+var schema string
+
+// migrationLock is the advisory lock that Migrate takes: "oncekey" in ASCII.
+const migrationLock = 0x6f6e63656b6579
+
+// Options configures a [Backend]. The zero value works.
+type Options struct {
+	// MaxConns limits the connections that the backend makes for its own
+	// statements, besides two for renewals and one for LISTEN. Default 4.
+	MaxConns int32
+	// SweepInterval is the pause between two sweeps for expired rows. Default 10s.
+	SweepInterval time.Duration
+}
+
+// Backend is an engine on PostgreSQL. Its tables are in the first schema of the
+// pool's search path.
+type Backend struct {
+	pool    *pgxpool.Pool
+	options Options
+
+	mu      sync.Mutex // guards the rest
+	users   int
+	current *conns
+}
+
+var _ backend.Backend = (*Backend)(nil)
+
+// New returns an engine on the database of p. It does no I/O.
+//
+// Only [Tx] and [Backend.Migrate] take connections from p. For all else the
+// backend makes its own, with p's configuration, so that a pool full of open
+// transactions can't starve a lease. They close with the last store.
+func New(p *pgxpool.Pool, o Options) *Backend {
+	o.MaxConns = cmp.Or(max(o.MaxConns, 0), 4)
+	o.SweepInterval = cmp.Or(max(o.SweepInterval, 0), 10*time.Second)
+	return &Backend{pool: p, options: o}
+}
+
+// Migrate creates the tables of schema.sql, unless they exist. Several processes
+// may call it at once.
+func (b *Backend) Migrate(ctx context.Context) error {
+	err := pgx.BeginTxFunc(ctx, b.pool, pgx.TxOptions{IsoLevel: pgx.ReadCommitted}, func(tx pgx.Tx) error {
+		if _, err := tx.Exec(ctx, "SELECT pg_advisory_xact_lock($1)", int64(migrationLock)); err != nil {
+			return err
+		}
+		// Even with IF NOT EXISTS, the file would lock tables that are in use.
+		var missing bool
+		err := tx.QueryRow(ctx, `SELECT bool_or(to_regclass(quote_ident(current_schema()) || '.oncekey_' || name) IS NULL)
+			FROM unnest('{records,leases,current,locks,fence}'::text[]) name`).Scan(&missing)
+		if err == nil && missing {
+			_, err = tx.Exec(ctx, schema)
+		}
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("postgres: creating oncekey's tables: %w", err)
+	}
+	return nil
+}
+
+// Open implements [backend.Backend].
+func (b *Backend) Open() (done func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.users++
+	return sync.OnceFunc(func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		if b.users--; b.users == 0 && b.current != nil {
+			b.current.close()
+			b.current = nil
+		}
+	})
+}
+
+// MaxData implements [backend.Backend]. As hex text it still fits into a message.
+func (b *Backend) MaxData() int { return 500 << 20 }
+
+func (b *Backend) conns() (c *conns, err error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if b.users == 0 {
+		return nil, errors.New("postgres: the backend is not open")
+	}
+	if b.current == nil {
+		b.current, err = connect(b.pool.Config(), b.options)
+	}
+	return b.current, err
+}

@@ -1,0 +1,205 @@
+//go:build unix
+
+package postgres_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log"
+	"log/slog"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+	"go.uber.org/goleak"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/backend/backendtest"
+	"github.com/oncekey/oncekey/backend/postgres"
+	"github.com/oncekey/oncekey/internal/proctest"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+var engine = proctest.Engine{Keys: 100, Connect: func(addr string) (backend.Backend, func()) {
+	pool := connect(addr, "")
+	return postgres.New(pool, postgres.Options{}), pool.Close
+}}
+
+func TestMain(m *testing.M) {
+	engine.Main()
+	if addr := os.Getenv(workerEnv); addr != "" {
+		worker(addr)
+	}
+	goleak.VerifyTestMain(m)
+}
+
+func is(t *testing.T, got, want error) {
+	t.Helper()
+	if !errors.Is(got, want) {
+		t.Fatalf("got the error %v, want %v", got, want)
+	}
+}
+
+func connect(addr, params string) *pgxpool.Pool {
+	pool, err := pgxpool.New(context.Background(), testserver.PostgresURL(addr)+"&pool_max_conns=4"+params)
+	if err != nil {
+		log.Fatal(err)
+	}
+	return pool
+}
+
+// database is a migrated server with a table of orders.
+type database struct {
+	*testing.T
+	addr string
+	pool *pgxpool.Pool
+}
+
+func newDatabase(t *testing.T, args ...string) database {
+	db := database{T: t, addr: testserver.Postgres(t, args...)}
+	db.pool = db.connect(db.addr, "")
+	is(t, postgres.New(db.pool, postgres.Options{}).Migrate(t.Context()), nil)
+	db.exec("CREATE TABLE orders (id serial PRIMARY KEY, key text NOT NULL, email text UNIQUE, ref text UNIQUE DEFERRABLE INITIALLY DEFERRED)")
+	return db
+}
+
+func (db database) connect(addr, params string) *pgxpool.Pool {
+	pool := connect(addr, params)
+	db.Cleanup(pool.Close)
+	return pool
+}
+
+func (db database) store(pool *pgxpool.Pool, lease time.Duration) *oncekey.Store {
+	s, err := oncekey.New(postgres.New(pool, postgres.Options{SweepInterval: 200 * time.Millisecond}),
+		oncekey.Options{Lease: lease, Logger: slog.New(slog.DiscardHandler)})
+	is(db.T, err, nil)
+	db.Cleanup(func() { _ = s.Close() })
+	return s
+}
+
+func (db database) exec(sql string) {
+	db.Helper()
+	_, err := db.pool.Exec(db.Context(), sql)
+	is(db.T, err, nil)
+}
+
+func (db database) text(query string) (text string) {
+	db.Helper()
+	is(db.T, db.pool.QueryRow(db.Context(), "SELECT ("+query+")::text").Scan(&text), nil)
+	return text
+}
+
+func (db database) expect(query, want string) {
+	db.Helper()
+	if got := db.text(query); got != want {
+		db.Fatalf("%s: got %s, want %s", query, got, want)
+	}
+}
+
+// The strictest default isolation must not change what the engine does.
+func TestContract(t *testing.T) {
+	db := newDatabase(t, "-c", "default_transaction_isolation=serializable")
+	backendtest.Run(t, func(t *testing.T) backend.Backend {
+		return postgres.New(db.pool, postgres.Options{SweepInterval: time.Second})
+	})
+}
+
+func TestProcesses(t *testing.T) { engine.Run(t, newDatabase(t).addr) }
+
+func TestMigrate(t *testing.T) {
+	db := database{T: t, addr: testserver.Postgres(t)}
+	db.pool = db.connect(db.addr, "")
+	if _, err := db.store(db.pool, 0).Inspect(t.Context(), "", "key"); err == nil || !strings.Contains(err.Error(), "Migrate") {
+		t.Errorf("without tables: got %v", err)
+	}
+	var wg sync.WaitGroup
+	for range 8 {
+		b := postgres.New(db.connect(db.addr, ""), postgres.Options{})
+		wg.Go(func() {
+			if err := b.Migrate(t.Context()); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	wg.Wait()
+	file, err := os.ReadFile("schema.sql")
+	is(t, err, nil)
+	db.exec(string(file))
+
+	// These tables and this row are in users' databases. They must always be read.
+	db.expect(`SELECT string_agg(column_name || ' ' || udt_name, ',' ORDER BY table_name, ordinal_position)
+		FROM information_schema.columns WHERE table_name IN ('oncekey_leases', 'oncekey_locks', 'oncekey_records')`,
+		"scope bytea,id bytea,token bytea,lease_end timestamptz,expires timestamptz,waited bool,"+
+			"name bytea,holder bytea,lease_end timestamptz,waiters _bytea,"+
+			"scope bytea,id bytea,token bytea,done bool,attempt int4,fingerprint bytea,at_most_once bool,lease_end timestamptz,expires timestamptz,data bytea")
+	db.exec(`INSERT INTO oncekey_records VALUES ('\x5d9d67cfd64354dec5b4ebd8b0c978c9', '\xc211190625d6ec88325d7c5bb3ed693b', '0123456789abcdef',
+		true, 2, '', false, NULL, NULL, '\x010368c5b6e55a214e03abf0ff5c197e09a001a3185c500002a26f6b742992e0')`)
+	res, err := oncekey.Do(t.Context(), db.store(db.connect(db.addr, "&default_query_exec_mode=simple_protocol"), 0),
+		oncekey.Request{Scope: "user", Key: "key", Fingerprint: []byte("body")}, func(context.Context) (string, error) { return "ran", nil })
+	if err != nil || res.Value != "ok" {
+		t.Errorf("got %+v, %v", res, err)
+	}
+}
+
+func TestSweepAndScanGoInBatches(t *testing.T) {
+	db := newDatabase(t)
+	db.exec(`INSERT INTO oncekey_records SELECT 's', int4send(n), 't', true, 1, '', false, NULL,
+			CASE WHEN n > 2500 THEN now() END, '' FROM generate_series(1, 5000) n;
+		INSERT INTO oncekey_leases VALUES ('s', 'orphan', 't');
+		INSERT INTO oncekey_locks VALUES ('lapsed', 't', now())`)
+	_, err := oncekey.Do(t.Context(), db.store(db.pool, time.Second), oncekey.Request{Key: "running", TTL: time.Millisecond}, func(context.Context) (int, error) {
+		testserver.Eventually(t, "only live rows are left, and the first lease is over", func() bool {
+			return db.text(`SELECT count(*) || ' ' || count(*) FILTER (WHERE expires < now() - interval '0.5s') FROM oncekey_records`) == "2501 1" &&
+				db.text(`SELECT count(*) FROM oncekey_leases`)+db.text(`SELECT count(*) FROM oncekey_locks`) == "10"
+		})
+		return 0, nil
+	})
+	is(t, err, nil)
+
+	b, found := postgres.New(db.pool, postgres.Options{}), map[backend.Key]bool{}
+	defer b.Open()()
+	for k, err := range b.Scan(t.Context(), backend.Filter{}) {
+		is(t, err, nil)
+		found[k] = true
+	}
+	if len(found) < 2500 {
+		t.Errorf("the scan found %d records", len(found))
+	}
+}
+
+func TestWaitersAreNotified(t *testing.T) {
+	db := newDatabase(t)
+	conn, err := db.pool.Acquire(t.Context())
+	is(t, err, nil)
+	defer conn.Release()
+	_, err = conn.Exec(t.Context(), "LISTEN oncekey")
+	is(t, err, nil)
+	s := db.store(db.pool, 0)
+	for i, work := range []func(context.Context) (int, error){func(context.Context) (int, error) { return 1, nil }, insertOrder} {
+		r := oncekey.Request{Key: fmt.Sprint(i), Wait: time.Minute}
+		var wg sync.WaitGroup
+		_, err := oncekey.Do(t.Context(), s, r, func(ctx context.Context) (int, error) {
+			wg.Go(func() {
+				if res, err := oncekey.Do(t.Context(), s, r, work); !res.Replayed {
+					t.Errorf("got %+v, %v", res, err)
+				}
+			})
+			testserver.Eventually(t, "the waiter has come", func() bool { return db.text("SELECT count(*) FROM oncekey_leases WHERE waited") == "1" })
+			return work(ctx)
+		})
+		is(t, err, nil)
+		wg.Wait()
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		_, err = conn.Conn().WaitForNotification(ctx)
+		cancel()
+		is(t, err, nil)
+	}
+	testserver.Eventually(t, "the store listens too", func() bool {
+		return db.text("SELECT count(*) FROM pg_stat_activity WHERE query = 'LISTEN oncekey'") == "2"
+	})
+}

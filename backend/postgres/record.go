@@ -1,0 +1,215 @@
+package postgres
+
+import (
+	"context"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgtype"
+
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/internal/machine"
+)
+
+// In these, $1 and $2 are the key, and $3 is a token. now() is the start of the
+// transaction: after the holder sent it, and before any row is read.
+const (
+	isKey      = ` (scope, id) = ($1, $2) `
+	notExpired = ` (expires IS NULL OR expires > now()) `
+
+	insertSQL = `INSERT INTO oncekey_records (scope, id, token, done, attempt, fingerprint, at_most_once, lease_end, expires, data)
+		VALUES ($1, $2, $3, false, 1, $4, $5, now() + $6::interval, now() + $6::interval + $7::interval, $8)
+		ON CONFLICT DO NOTHING RETURNING true`
+	readSQL = `SELECT now(), version, token, done, attempt, fingerprint, at_most_once, lease_end, expires, data
+		FROM oncekey_current WHERE` + isKey
+	lockRowSQL = `SELECT FROM oncekey_records WHERE` + isKey + `FOR UPDATE`
+
+	completeSQL = `UPDATE oncekey_records SET done = true, lease_end = NULL, data = $4, expires = now() + $5::interval
+		WHERE` + isKey + `AND token = $3 AND lease_end IS NOT NULL AND EXISTS (SELECT` + ownedRow + `) RETURNING true`
+	// dropLeaseSQL follows a write to the record, and spares the lease if that write
+	// missed. NOTIFY serialises commits, so it is sent only to waiters.
+	dropLeaseSQL = `WITH gone AS (
+			DELETE FROM oncekey_leases WHERE` + isKey + `AND token = $3
+			AND NOT EXISTS (SELECT FROM oncekey_records WHERE` + isKey + `AND token = $3 AND lease_end IS NOT NULL
+				AND xmin IS DISTINCT FROM pg_current_xact_id_if_assigned()::xid)
+			RETURNING waited)
+		SELECT pg_notify('oncekey', encode($2, 'hex')) FROM gone WHERE waited`
+
+	ownedRow = ` FROM oncekey_current WHERE` + isKey + `AND token = $3 AND lease_end IS NOT NULL AND` + notExpired
+	renewSQL = `INSERT INTO oncekey_leases (scope, id, token, lease_end, expires)
+		SELECT scope, id, token, now() + $4::interval, now() + $4::interval + $5::interval` + ownedRow + `
+		ON CONFLICT (scope, id, token) DO UPDATE SET lease_end = excluded.lease_end, expires = excluded.expires RETURNING true`
+	waitSQL = `INSERT INTO oncekey_leases AS l (scope, id, token, waited) SELECT scope, id, token, true` + ownedRow + `
+		ON CONFLICT (scope, id, token) DO UPDATE SET waited = true WHERE NOT l.waited`
+	leaseLeftSQL = `SELECT lease_end - now()` + ownedRow
+
+	// The version alone could repeat after 2^32 transactions.
+	isSeen    = isKey + `AND token = $3 AND EXISTS (SELECT FROM oncekey_current WHERE` + isKey + `AND version = $4) RETURNING true`
+	deleteSQL = `DELETE FROM oncekey_records WHERE` + isSeen
+	swapSQL   = `UPDATE oncekey_records SET (token, done, attempt, fingerprint, at_most_once, lease_end, expires, data)
+		= ($5, $6, $7, $8, $9, $10, $11, $12) WHERE` + isSeen
+)
+
+// args starts a statement's arguments, which pgx takes untyped.
+func args(k backend.Key, rest ...any) []any { return append([]any{k.Scope[:], k.ID[:]}, rest...) }
+
+// interval is null for Forever, and so is any sum with it.
+func interval(d time.Duration) pgtype.Interval {
+	return pgtype.Interval{Microseconds: d.Microseconds() + 1, Valid: d != backend.Forever}
+}
+
+func timestamp(t time.Time) pgtype.Timestamptz {
+	return pgtype.Timestamptz{Time: t, Valid: !t.IsZero()}
+}
+
+// seen is a record as it was read.
+type seen struct {
+	now                time.Time
+	version            string // empty if there is no row
+	stored             machine.Row
+	token, fingerprint []byte
+	leaseEnd, expires  pgtype.Timestamptz
+}
+
+func (s *step) read(k backend.Key) *seen {
+	v := &seen{}
+	r := &v.stored
+	s.scan(readSQL, args(k), &v.now, &v.version, &v.token, &r.Done, &r.Attempt, &v.fingerprint, &r.AtMostOnce, &v.leaseEnd, &v.expires, &r.Data)
+	return v
+}
+
+func (v *seen) row() *machine.Row {
+	if v.version == "" {
+		return nil
+	}
+	r := &v.stored
+	copy(r.Token[:], v.token)
+	copy(r.Fingerprint[:], v.fingerprint)
+	r.LeaseEnd, r.Expires = v.leaseEnd.Time, v.expires.Time
+	return r
+}
+
+func (b *Backend) read(ctx context.Context, k backend.Key) (*seen, error) {
+	s := newStep()
+	v := s.read(k)
+	return v, b.run(ctx, s)
+}
+
+// swap replaces exactly the record that was read, and reports false if that has changed.
+func (b *Backend) swap(ctx context.Context, k backend.Key, old *seen, next *machine.Row, undo func()) (bool, error) {
+	var swapped bool
+	s := newStep()
+	s.undo = undo
+	s.Queue(lockRowSQL, args(k)...)
+	if next == nil {
+		s.scan(deleteSQL, args(k, old.token, old.version), &swapped)
+	} else {
+		s.scan(swapSQL, args(k, old.token, old.version, next.Token[:], next.Done, next.Attempt, next.Fingerprint[:],
+			next.AtMostOnce, timestamp(next.LeaseEnd), timestamp(next.Expires), next.Data), &swapped)
+	}
+	s.Queue(dropLeaseSQL, args(k, old.token)...)
+	if err := b.run(ctx, s); err != nil {
+		return false, err
+	}
+	return swapped, nil
+}
+
+// Claim implements [backend.Backend].
+func (b *Backend) Claim(ctx context.Context, c backend.Claim) (backend.Record, error) {
+	undo := func() {
+		_ = b.Update(context.Background(), backend.Update{Op: backend.Release, Key: c.Key, Token: c.Token})
+	}
+	for {
+		var inserted bool
+		s := newStep()
+		s.undo = undo
+		s.scan(insertSQL, args(c.Key, c.Token[:], c.Fingerprint[:], c.AtMostOnce, interval(c.Lease), interval(c.TTL), c.Data), &inserted)
+		v := s.read(c.Key)
+		if err := b.run(ctx, s); err != nil {
+			return backend.Record{}, err
+		}
+		old := v.row()
+		if old == nil {
+			continue // it was in the way, and then deleted
+		}
+		next := machine.Claim(old, c, v.now)
+		if inserted || next == old {
+			return old.Record(v.now), nil
+		}
+		if swapped, err := b.swap(ctx, c.Key, v, next, undo); swapped || err != nil {
+			return next.Record(v.now), err
+		}
+	}
+}
+
+// Update implements [backend.Backend].
+func (b *Backend) Update(ctx context.Context, u backend.Update) error {
+	if u.Op == backend.Renew || u.Op == backend.Complete {
+		switch done, err := b.updateOwned(ctx, u); {
+		case done || err != nil:
+			return err
+		case u.Op == backend.Renew:
+			return backend.ErrStale
+		}
+	}
+	for {
+		v, err := b.read(ctx, u.Key)
+		if err != nil {
+			return err
+		}
+		next, err := machine.Update(v.row(), v.version, u, v.now)
+		if next == v.row() {
+			return err
+		}
+		if swapped, err := b.swap(ctx, u.Key, v, next, nil); swapped || err != nil {
+			return err
+		}
+	}
+}
+
+// updateOwned renews or completes in one round trip, if the token's lease is open.
+func (b *Backend) updateOwned(ctx context.Context, u backend.Update) (bool, error) {
+	var done bool
+	s := newStep()
+	if s.renewal = u.Op == backend.Renew; s.renewal {
+		s.Queue(lockRowSQL, args(u.Key)...)
+		s.scan(renewSQL, args(u.Key, u.Token[:], interval(u.Lease), interval(u.TTL)), &done)
+	} else {
+		s.scan(completeSQL, args(u.Key, u.Token[:], u.Data, interval(u.TTL)), &done)
+		s.Queue(dropLeaseSQL, args(u.Key, u.Token[:])...)
+	}
+	if err := b.run(ctx, s); err != nil {
+		return false, err
+	}
+	return done, nil
+}
+
+// Get implements [backend.Backend].
+func (b *Backend) Get(ctx context.Context, k backend.Key) (backend.Record, error) {
+	v, err := b.read(ctx, k)
+	if err != nil {
+		return backend.Record{}, err
+	}
+	rec := v.row().Record(v.now)
+	rec.Version = v.version
+	return rec, nil
+}
+
+// Wait implements [backend.Backend].
+func (b *Backend) Wait(ctx context.Context, k backend.Key, owner backend.Token) error {
+	c, err := b.conns()
+	if err != nil {
+		return err
+	}
+	c.feed.Start()
+	return c.feed.Wait(ctx, k, func() (time.Duration, error) {
+		var left time.Duration
+		s := newStep()
+		s.Queue(lockRowSQL, args(k)...)
+		s.Queue(waitSQL, args(k, owner[:])...)
+		s.scan(leaseLeftSQL, args(k, owner[:]), &left)
+		if err := c.run(ctx, s); err != nil {
+			return 0, err
+		}
+		return left, nil
+	})
+}

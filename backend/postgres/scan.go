@@ -1,0 +1,86 @@
+package postgres
+
+import (
+	"bytes"
+	"context"
+	"iter"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/oncekey/oncekey/backend"
+)
+
+// batchRows bounds each step of a scan or a sweep.
+const batchRows = 1000
+
+const pageSQL = `SELECT scope, id, done FROM oncekey_records WHERE (scope, id) > ($1, $2) AND scope <= $3 ORDER BY scope, id LIMIT $4`
+
+var sweepSQL = []string{
+	`DELETE FROM oncekey_records WHERE ctid = ANY (ARRAY(
+		SELECT r.ctid FROM oncekey_records r WHERE r.expires <= now()
+		AND EXISTS (SELECT FROM oncekey_current c WHERE (c.scope, c.id) = (r.scope, r.id) AND c.expires <= now())
+		ORDER BY r.expires LIMIT $1 FOR UPDATE SKIP LOCKED))`,
+	`DELETE FROM oncekey_leases WHERE ctid = ANY (ARRAY(
+		SELECT l.ctid FROM oncekey_leases l
+		WHERE NOT EXISTS (SELECT FROM oncekey_records r WHERE (r.scope, r.id, r.token) = (l.scope, l.id, l.token) AND r.lease_end IS NOT NULL)
+		LIMIT $1 FOR UPDATE SKIP LOCKED))`,
+	`DELETE FROM oncekey_locks WHERE ctid = ANY (ARRAY(
+		SELECT ctid FROM oncekey_locks WHERE lease_end <= now() LIMIT $1 FOR UPDATE SKIP LOCKED))`,
+}
+
+// Scan implements [backend.Backend].
+func (b *Backend) Scan(ctx context.Context, f backend.Filter) iter.Seq2[backend.Key, error] {
+	type found struct {
+		Scope, ID []byte
+		Done      bool
+	}
+	return func(yield func(backend.Key, error) bool) {
+		after, lastScope := found{Scope: []byte{}, ID: []byte{}}, bytes.Repeat([]byte{0xff}, len(backend.Digest{}))
+		if f.Scope != nil {
+			after.Scope, lastScope = f.Scope[:], f.Scope[:]
+		}
+		for {
+			var page []found
+			s := newStep()
+			s.Queue(pageSQL, after.Scope, after.ID, lastScope, batchRows).Query(func(rows pgx.Rows) (err error) {
+				page, err = pgx.CollectRows(rows, pgx.RowToStructByPos[found])
+				return err
+			})
+			if err := b.run(ctx, s); err != nil {
+				yield(backend.Key{}, err)
+				return
+			}
+			for _, after = range page {
+				var k backend.Key
+				copy(k.Scope[:], after.Scope)
+				copy(k.ID[:], after.ID)
+				if (!f.Unfinished || !after.Done) && !yield(k, nil) {
+					return
+				}
+			}
+			if len(page) < batchRows {
+				return
+			}
+		}
+	}
+}
+
+// sweepEvery leaves to the next sweep whatever fails. Reads never depend on it.
+func (c *conns) sweepEvery(ctx context.Context, pause time.Duration) {
+	for {
+		select {
+		case <-time.After(pause):
+		case <-ctx.Done():
+			return
+		}
+		for _, sql := range sweepSQL {
+			for more := true; more; {
+				var deleted int
+				s := newStep()
+				s.scan(`WITH gone AS (`+sql+` RETURNING 1) SELECT count(*) FROM gone`, []any{batchRows}, &deleted)
+				more = c.run(ctx, s) == nil && deleted == batchRows
+			}
+		}
+	}
+}

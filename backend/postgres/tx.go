@@ -1,0 +1,256 @@
+package postgres
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgtype"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/internal/attempt"
+)
+
+const (
+	// The work's transaction finds its record by the row's address, looked up outside.
+	// Under SERIALIZABLE, an index or a scan would make different keys conflict.
+	locateSQL       = `SELECT ctid FROM oncekey_records WHERE` + isKey
+	completeInTxSQL = `UPDATE oncekey_records SET done = true, lease_end = NULL, data = $3, expires = statement_timestamp() + $4::interval
+		WHERE ctid = $1::tid AND token = $2 AND lease_end IS NOT NULL`
+	// A process that stalls before its COMMIT holds the record's row lock, so the server ends it.
+	beforeCompleteSQL = `SELECT set_config('idle_in_transaction_session_timeout', '4s', true), set_config('enable_seqscan', 'off', true)`
+
+	// verdictWithin is how long a commit in doubt is looked into.
+	verdictWithin = 3 * backend.Timeout
+	verdictPause  = 100 * time.Millisecond
+)
+
+var (
+	errNoAttempt = errors.New("postgres: Tx needs the context that oncekey.Do or the middleware gives to the work; " +
+		"a request without an idempotency key has none, unless Options.Required refuses it")
+	errOtherEngine = errors.New("postgres: Tx needs a store on the PostgreSQL backend, and this attempt's is on another")
+	errFailed      = errors.New("postgres: the work reported success, but its transaction had failed or been ended")
+)
+
+// Querier is the work's transaction. As in pgx, one goroutine uses it at a time,
+// and rows must be closed before the next statement and before the work returns.
+type Querier interface {
+	Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error)
+	Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error)
+	QueryRow(ctx context.Context, sql string, args ...any) pgx.Row
+	SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResults
+	CopyFrom(ctx context.Context, table pgx.Identifier, columns []string, rows pgx.CopyFromSource) (int64, error)
+}
+
+// Tx returns the transaction of the running attempt, inside oncekey.Do or a
+// handler under the middleware. The first call begins it, on the backend's pool
+// and at the database's default isolation.
+//
+// It commits together with the completed record, so its writes happen exactly
+// once. Any outcome but done rolls it back, and so does a lost lease. If the
+// commit fails, Do returns an error.
+func Tx(ctx context.Context) (Querier, error) {
+	a := attempt.From(ctx)
+	if a == nil {
+		return nil, errNoAttempt
+	}
+	b, ok := a.Backend.(*Backend)
+	if !ok {
+		return nil, errOtherEngine
+	}
+	joined, err := a.Join(func() attempt.Tx { return &workTx{backend: b, attempt: a} })
+	if err == nil {
+		err = joined.(*workTx).begin(ctx)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("postgres: Tx: %w", err)
+	}
+	return querier{joined.(*workTx)}, nil
+}
+
+// workTx implements attempt.Tx.
+type workTx struct {
+	backend *Backend
+	attempt *attempt.Info
+
+	beginning  sync.Mutex // held by begin
+	tx         pgx.Tx
+	statements int // sent while the transaction was sound
+
+	mu    sync.Mutex // guards the rest
+	conn  *pgxpool.Conn
+	ended bool
+}
+
+func (w *workTx) begin(ctx context.Context) error {
+	w.beginning.Lock()
+	defer w.beginning.Unlock()
+	if w.tx != nil {
+		return nil
+	}
+	conn, err := w.backend.pool.Acquire(ctx)
+	if err != nil {
+		return err
+	}
+	tx, err := conn.Begin(ctx)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if err == nil && w.ended {
+		err = pgx.ErrTxClosed
+	}
+	if err != nil {
+		conn.Release() // the pool closes a connection that is inside a transaction
+		return err
+	}
+	w.conn, w.tx = conn, tx
+	return nil
+}
+
+// end takes the connection, if the transaction has begun and not ended.
+func (w *workTx) end() (conn *pgxpool.Conn) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	conn, w.conn, w.ended = w.conn, nil, true
+	return conn
+}
+
+// Abort closes the socket, which is the one thing that is safe beside the work.
+func (w *workTx) Abort() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.ended = true; w.conn != nil {
+		_ = w.conn.Conn().PgConn().Conn().Close()
+	}
+}
+
+func (w *workTx) Rollback() { w.release(w.end()) }
+
+func (w *workTx) release(conn *pgxpool.Conn) {
+	if conn != nil {
+		_ = within(context.Background(), backend.Timeout, w.tx.Rollback) // a failure closes the connection
+		conn.Release()
+	}
+}
+
+func (w *workTx) Commit(ctx context.Context, u backend.Update) error {
+	conn := w.end()
+	if conn == nil {
+		return w.completeAlone(ctx, u)
+	}
+	if status := conn.Conn().PgConn().TxStatus(); status != 'T' {
+		w.release(conn)
+		// A refusal needs none of its writes, and a lone statement that failed has lost none.
+		answer := w.attempt.Answer()
+		if status == 'E' && (answer == attempt.Refusal || answer == attempt.Unsaid && w.statements == 1) {
+			return w.completeAlone(ctx, u)
+		}
+		return errFailed
+	}
+
+	if err := within(ctx, backend.Timeout, func(ctx context.Context) error { return w.complete(ctx, u) }); err != nil {
+		w.release(conn)
+		return err
+	}
+	err := within(ctx, backend.Timeout, w.tx.Commit)
+	w.release(conn)
+	if err != nil {
+		return w.verdict(ctx, u, err)
+	}
+	// Its snapshot may have hidden the waiters from the transaction. If this fails, they poll.
+	s := newStep()
+	s.Queue(dropLeaseSQL, args(u.Key, u.Token[:])...)
+	_ = w.backend.run(ctx, s)
+	return nil
+}
+
+func (w *workTx) complete(ctx context.Context, u backend.Update) error {
+	var row pgtype.TID
+	s := newStep()
+	s.scan(locateSQL, args(u.Key), &row)
+	if err := w.backend.run(ctx, s); err != nil {
+		return err
+	}
+	batch := &pgx.Batch{}
+	batch.Queue(beforeCompleteSQL)
+	batch.Queue(completeInTxSQL, row, u.Token[:], u.Data, interval(u.TTL)).Exec(func(tag pgconn.CommandTag) error {
+		if tag.RowsAffected() == 0 {
+			return backend.ErrStale
+		}
+		return nil
+	})
+	return w.tx.SendBatch(ctx, batch).Close()
+}
+
+func (w *workTx) completeAlone(ctx context.Context, u backend.Update) error {
+	return persist(ctx, backend.Timeout, func(ctx context.Context) error { return w.backend.Update(ctx, u) })
+}
+
+// verdict finds out whether a COMMIT that reported failure went through. Giving
+// the lease up waits for the row's lock, and so for the transaction's end.
+func (w *workTx) verdict(ctx context.Context, u backend.Update, failure error) error {
+	var rec backend.Record
+	err := persist(ctx, verdictWithin, func(ctx context.Context) error {
+		err := w.backend.Update(ctx, backend.Update{Op: backend.GiveUp, Key: u.Key, Token: u.Token})
+		if errors.Is(err, backend.ErrStale) {
+			rec, err = w.backend.Get(ctx, u.Key)
+		}
+		return err
+	})
+	switch {
+	case err != nil:
+		return fmt.Errorf("%w; it may have gone through, which a retry will tell: %w", failure, err)
+	case rec.State == backend.Completed && rec.Token == u.Token:
+		return nil
+	}
+	return failure
+}
+
+// persist tries until the database answers.
+func persist(ctx context.Context, d time.Duration, try func(context.Context) error) error {
+	return within(ctx, d, func(ctx context.Context) error {
+		for {
+			err := try(ctx)
+			if err == nil || errors.Is(err, backend.ErrStale) || ctx.Err() != nil {
+				return err
+			}
+			time.Sleep(verdictPause)
+		}
+	})
+}
+
+// querier keeps Commit and Rollback out of the work's reach.
+type querier struct{ w *workTx }
+
+func (q querier) next() pgx.Tx {
+	q.w.mu.Lock()
+	defer q.w.mu.Unlock()
+	if q.w.conn != nil && q.w.conn.Conn().PgConn().TxStatus() == 'T' {
+		q.w.statements++
+	}
+	return q.w.tx
+}
+
+func (q querier) Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error) {
+	return q.next().Exec(ctx, sql, args...)
+}
+
+func (q querier) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
+	return q.next().Query(ctx, sql, args...)
+}
+
+func (q querier) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
+	return q.next().QueryRow(ctx, sql, args...)
+}
+
+func (q querier) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResults {
+	return q.next().SendBatch(ctx, b)
+}
+
+func (q querier) CopyFrom(ctx context.Context, table pgx.Identifier, columns []string, rows pgx.CopyFromSource) (int64, error) {
+	return q.next().CopyFrom(ctx, table, columns, rows)
+}
