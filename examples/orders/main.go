@@ -1,7 +1,7 @@
 // Command orders is a small orders API behind oncekey.
 //
 // With no flags it starts two instances, sends them requests and prints what
-// each got. With -listen it keeps serving, for curl.
+// each got. With -listen it keeps serving, for curl and for a browser.
 package main
 
 import (
@@ -17,21 +17,27 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/redis/go-redis/v9"
 
 	"github.com/oncekey/oncekey"
 	"github.com/oncekey/oncekey/backend"
 	"github.com/oncekey/oncekey/backend/goredis"
 	"github.com/oncekey/oncekey/backend/memory"
+	"github.com/oncekey/oncekey/backend/postgres"
 )
 
+type config struct{ listen, redis, postgres string }
+
 func main() {
-	listen := flag.String("listen", "", "keep serving on this `address`, such as localhost:8080")
-	redisURL := flag.String("redis", "", "keep records in the Redis at this `URL`, such as redis://localhost:6379")
+	var c config
+	flag.StringVar(&c.listen, "listen", "", "keep serving on this `address`, such as localhost:8080")
+	flag.StringVar(&c.redis, "redis", "", "keep records in the Redis at this `URL`, such as redis://localhost:6379")
+	flag.StringVar(&c.postgres, "postgres", "", "keep records and orders in the PostgreSQL at this `URL`, such as postgres://localhost/shop")
 	flag.Parse()
 
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err := run(ctx, os.Stdout, *listen, *redisURL)
+	err := run(ctx, os.Stdout, c)
 	stop()
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "orders:", err)
@@ -39,10 +45,14 @@ func main() {
 	}
 }
 
-func run(ctx context.Context, out io.Writer, listen, redisURL string) error {
+func run(ctx context.Context, out io.Writer, c config) error {
 	var engine backend.Backend = memory.New()
-	if redisURL != "" {
-		options, err := redis.ParseURL(redisURL)
+	var orders ledger = &memoryLedger{}
+	switch {
+	case c.redis != "" && c.postgres != "":
+		return errors.New("choose one of -redis and -postgres")
+	case c.redis != "":
+		options, err := redis.ParseURL(c.redis)
 		if err != nil {
 			return fmt.Errorf("-redis: %w", err)
 		}
@@ -52,17 +62,34 @@ func run(ctx context.Context, out io.Writer, listen, redisURL string) error {
 			return fmt.Errorf("-redis: %w", err)
 		}
 		engine = goredis.New(client, goredis.Options{})
+	case c.postgres != "":
+		pool, err := pgxpool.New(ctx, c.postgres)
+		if err != nil {
+			return fmt.Errorf("-postgres: %w", err)
+		}
+		defer pool.Close()
+		pg := postgres.New(pool, postgres.Options{})
+		if err = pg.Migrate(ctx); err == nil {
+			_, err = pool.Exec(ctx, ordersTable)
+		}
+		if err != nil {
+			return fmt.Errorf("-postgres: %w", err)
+		}
+		engine, orders = pg, postgresLedger{pool}
 	}
-	if listen == "" {
-		return tour(ctx, out, engine)
+	if c.listen == "" {
+		return tour(ctx, out, engine, orders)
 	}
+	return serve(ctx, out, c.listen, engine, orders)
+}
 
+func serve(ctx context.Context, out io.Writer, addr string, engine backend.Backend, orders ledger) error {
 	// The delay leaves time to send a duplicate by hand.
-	in, err := start(listen, engine, &shop{charge: func() { time.Sleep(time.Second) }})
+	in, err := start(addr, engine, &shop{ledger: orders, charge: func() { time.Sleep(time.Second) }})
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(out, "Serving on %s. Send this twice:\n\n", in.url)
+	fmt.Fprintf(out, "Open %s in a browser, or send this twice:\n\n", in.url)
 	fmt.Fprintf(out, "curl -i %s/orders -u alice: -H 'Idempotency-Key: order-1' --json '%s'\n", in.url, oneBook)
 	select {
 	case err = <-in.failed:

@@ -26,10 +26,10 @@ A repeat that waits for A | 201 order 4, replayed | orders: 4
 57 requests with 4 keys made 4 orders.
 `
 
-func checkTour(t *testing.T, redisURL string) {
+func checkTour(t *testing.T, c config) {
 	t.Helper()
 	var out strings.Builder
-	if err := run(t.Context(), &out, "", redisURL); err != nil {
+	if err := run(t.Context(), &out, c); err != nil {
 		t.Fatal(err)
 	}
 	if got := regexp.MustCompile(`  +`).ReplaceAllString(out.String(), " | "); got != wantTour {
@@ -37,12 +37,12 @@ func checkTour(t *testing.T, redisURL string) {
 	}
 }
 
-func TestTour(t *testing.T) { checkTour(t, "") }
+func TestTour(t *testing.T) { checkTour(t, config{}) }
 
 func TestTourTwiceOnRedis(t *testing.T) {
-	url := "redis://" + testserver.Redis(t).Addr
-	checkTour(t, url)
-	checkTour(t, url)
+	c := config{redis: "redis://" + testserver.Redis(t).Addr}
+	checkTour(t, c)
+	checkTour(t, c)
 }
 
 func TestListen(t *testing.T) {
@@ -51,14 +51,14 @@ func TestListen(t *testing.T) {
 	printed, out := io.Pipe()
 	done := make(chan error, 1)
 	go func() {
-		done <- run(ctx, out, "127.0.0.1:0", "")
+		done <- run(ctx, out, config{listen: "127.0.0.1:0"})
 		out.Close()
 	}()
 	line, _ := bufio.NewReader(printed).ReadString('\n')
 	go func() { _, _ = io.Copy(io.Discard, printed) }()
 	url := regexp.MustCompile(`http://[\d.]+:\d+`).FindString(line)
 
-	c := &client{http: http.Client{Transport: &http.Transport{DisableKeepAlives: true}}}
+	c := &client{name: "alice", http: http.Client{Transport: &http.Transport{DisableKeepAlives: true}}}
 	for _, want := range []string{"201 order 1", "201 order 1, replayed"} {
 		if got := c.post(ctx, url+"/orders", "k", oneBook); got != want {
 			t.Errorf("got %q (%v), want %q", got, c.err, want)
@@ -71,7 +71,7 @@ func TestListen(t *testing.T) {
 }
 
 func TestBadRedisURL(t *testing.T) {
-	if err := run(t.Context(), io.Discard, "", "ftp://x"); err == nil || !strings.Contains(err.Error(), "-redis") {
+	if err := run(t.Context(), io.Discard, config{redis: "ftp://x"}); err == nil || !strings.Contains(err.Error(), "-redis") {
 		t.Errorf("got %v, want an error that names -redis", err)
 	}
 }

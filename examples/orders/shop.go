@@ -1,53 +1,62 @@
 package main
 
 import (
+	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"log"
 	"net/http"
 	"strconv"
-	"sync"
+	"strings"
+	"sync/atomic"
 	"time"
+	"unicode"
+	"unicode/utf8"
 
 	"github.com/oncekey/oncekey"
 	"github.com/oncekey/oncekey/httpadapter"
 )
 
-type order struct {
-	ID       int    `json:"id"`
-	Customer string `json:"customer"`
-	Item     string `json:"item"`
-	Quantity int    `json:"quantity"`
-}
-
 // shop stands for the database and payment provider that all instances share.
 type shop struct {
+	ledger
 	charge func()
-
-	mu     sync.Mutex // guards orders
-	orders []order
+	syncs  atomic.Int64
 }
 
 func (s *shop) routes(store *oncekey.Store) (http.Handler, error) {
-	once, err := httpadapter.Middleware(store, httpadapter.Options{Scope: customer, Required: true})
-	if err != nil {
-		return nil, err
-	}
-	// Here a duplicate waits for the first request's answer, instead of getting 409.
-	patiently, err := httpadapter.Middleware(store, httpadapter.Options{Scope: customer, Required: true, Wait: 10 * time.Second})
-	if err != nil {
-		return nil, err
-	}
 	mux := http.NewServeMux()
-	mux.Handle("POST /orders", once(http.HandlerFunc(s.create)))
-	mux.Handle("POST /checkout", patiently(http.HandlerFunc(s.create)))
+	mux.HandleFunc("GET /{$}", s.home)
 	mux.HandleFunc("GET /orders", s.list)
 	mux.HandleFunc("GET /orders/{id}", s.show)
+	for _, route := range []struct {
+		pattern string
+		handler http.HandlerFunc
+		options httpadapter.Options
+	}{
+		{"POST /orders", s.create, httpadapter.Options{Scope: customer, Required: true}},
+		// Here a duplicate waits for the first request's answer, instead of getting 409.
+		{"POST /checkout", s.create, httpadapter.Options{Scope: customer, Required: true, Wait: 10 * time.Second}},
+		{"POST /form/token", s.submit, httpadapter.FormToken(customer)},
+		{"POST /form/plain", s.submit, httpadapter.SameParameters(customer)},
+		{"POST /account/sync", s.sync, httpadapter.OncePerCaller(customer, oncekey.Forever)},
+	} {
+		once, err := httpadapter.Middleware(store, route.options)
+		if err != nil {
+			return nil, err
+		}
+		mux.Handle(route.pattern, once(route.handler))
+	}
 	return mux, nil
 }
 
-// customer believes the name in basic authentication. A real service checks
-// credentials first, outside the middleware.
+// customer believes a cookie, or the name in basic authentication. A real service
+// checks credentials first, outside the middleware.
 func customer(r *http.Request) string {
+	if c, err := r.Cookie(visitorCookie); err == nil {
+		return c.Value
+	}
 	name, _, _ := r.BasicAuth()
 	return name
 }
@@ -55,22 +64,35 @@ func customer(r *http.Request) string {
 // create knows nothing of keys or repeats.
 func (s *shop) create(w http.ResponseWriter, r *http.Request) {
 	var o order
-	if err := json.NewDecoder(r.Body).Decode(&o); err != nil || o.Item == "" || o.Quantity < 1 {
-		http.Error(w, "Send an order such as "+oneBook, http.StatusBadRequest)
+	if err := json.NewDecoder(r.Body).Decode(&o); err != nil || o.check() != nil {
+		http.Error(w, "Send an order for 1 to 99 of an item, such as "+oneBook, http.StatusBadRequest)
 		return
 	}
 	o.Customer = customer(r)
-	o = s.place(o)
+	if err := s.place(r.Context(), &o); err != nil {
+		fail(w, err)
+		return
+	}
 	w.Header().Set("Location", fmt.Sprintf("/orders/%d", o.ID))
 	writeJSON(w, http.StatusCreated, o)
 }
 
 func (s *shop) list(w http.ResponseWriter, r *http.Request) {
-	writeJSON(w, http.StatusOK, s.ordersOf(customer(r)))
+	orders, err := s.ordersOf(r.Context(), customer(r))
+	if err != nil {
+		fail(w, err)
+		return
+	}
+	writeJSON(w, http.StatusOK, orders)
 }
 
 func (s *shop) show(w http.ResponseWriter, r *http.Request) {
-	for _, o := range s.ordersOf(customer(r)) {
+	orders, err := s.ordersOf(r.Context(), customer(r))
+	if err != nil {
+		fail(w, err)
+		return
+	}
+	for _, o := range orders {
 		if strconv.Itoa(o.ID) == r.PathValue("id") {
 			writeJSON(w, http.StatusOK, o)
 			return
@@ -79,25 +101,25 @@ func (s *shop) show(w http.ResponseWriter, r *http.Request) {
 	http.NotFound(w, r)
 }
 
-func (s *shop) place(o order) order {
-	s.charge()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	o.ID = len(s.orders) + 1
-	s.orders = append(s.orders, o)
-	return o
+func (o order) check() error {
+	switch {
+	case strings.TrimSpace(o.Item) == "" || !utf8.ValidString(o.Item) || strings.ContainsFunc(o.Item, unicode.IsControl):
+		return errors.New("name an item")
+	case o.Quantity < 1 || o.Quantity > 99:
+		return errors.New("choose a quantity from 1 to 99")
+	}
+	return nil
 }
 
-func (s *shop) ordersOf(name string) []order {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	found := []order{}
-	for _, o := range s.orders {
-		if o.Customer == name {
-			found = append(found, o)
-		}
-	}
-	return found
+func (s *shop) place(ctx context.Context, o *order) (err error) {
+	s.charge()
+	o.ID, err = s.add(ctx, *o)
+	return err
+}
+
+func fail(w http.ResponseWriter, err error) {
+	log.Print(err)
+	http.Error(w, "The shop's database failed.", http.StatusInternalServerError)
 }
 
 func writeJSON[T order | []order](w http.ResponseWriter, status int, value T) {

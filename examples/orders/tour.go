@@ -21,10 +21,10 @@ import (
 const oneBook = `{"item":"book","quantity":1}`
 
 // tour sends two instances the requests that make a naive API charge twice.
-func tour(ctx context.Context, out io.Writer, engine backend.Backend) (err error) {
+func tour(ctx context.Context, out io.Writer, engine backend.Backend, orders ledger) (err error) {
 	charging := make(chan struct{}, 1)
 	var provider sync.Mutex // held to make a payment hang
-	s := &shop{charge: func() {
+	s := &shop{ledger: orders, charge: func() {
 		select {
 		case charging <- struct{}{}:
 		default:
@@ -43,10 +43,15 @@ func tour(ctx context.Context, out io.Writer, engine backend.Backend) (err error
 		urls[i] = in.url
 	}
 	a, b := urls[0], urls[1]
-	c := &client{http: http.Client{Transport: &http.Transport{}, Timeout: 30 * time.Second}, prefix: rand.Text()}
+	c := &client{http: http.Client{Transport: &http.Transport{}, Timeout: 30 * time.Second}, name: "alice-" + rand.Text()}
 	defer c.http.CloseIdleConnections()
+	count := func() int {
+		placed, countErr := orders.ordersOf(ctx, c.name)
+		err = errors.Join(err, countErr)
+		return len(placed)
+	}
 	show := func(step, got string) {
-		fmt.Fprintf(out, "%-30s %-57s orders: %d\n", step, got, len(s.ordersOf("alice")))
+		fmt.Fprintf(out, "%-30s %-57s orders: %d\n", step, got, count())
 	}
 	// hang starts a request, and returns once it is stuck in its payment.
 	hang := func(url, key string) <-chan string {
@@ -88,8 +93,8 @@ func tour(ctx context.Context, out io.Writer, engine backend.Backend) (err error
 	show("A repeat that waits for A", c.post(ctx, b+"/checkout", "4", oneBook))
 	show("  and A's own caller", <-first)
 
-	fmt.Fprintf(out, "\n%d requests with 4 keys made %d orders.\n", c.sent, len(s.ordersOf("alice")))
-	return c.err
+	fmt.Fprintf(out, "\n%d requests with 4 keys made %d orders.\n", c.sent, count())
+	return errors.Join(err, c.err)
 }
 
 func tally(answers []string) string {
@@ -105,15 +110,15 @@ func tally(answers []string) string {
 }
 
 type client struct {
-	http   http.Client
-	prefix string // keeps this run's keys apart from those that an earlier one left in Redis
+	http http.Client
+	name string // new, so that this run's keys don't meet those of an earlier one
 
 	mu   sync.Mutex // guards the rest
 	sent int
 	err  error
 }
 
-// post sends an order as alice, and describes the answer.
+// post sends an order and describes the answer.
 func (c *client) post(ctx context.Context, url, key, body string) string {
 	got, err := c.send(ctx, url, key, body)
 	c.mu.Lock()
@@ -131,9 +136,9 @@ func (c *client) send(ctx context.Context, url, key, body string) (string, error
 	if err != nil {
 		return "", err
 	}
-	req.SetBasicAuth("alice", "")
+	req.SetBasicAuth(c.name, "")
 	req.Header.Set("Content-Type", "application/json")
-	req.Header.Set("Idempotency-Key", c.prefix+"-"+key)
+	req.Header.Set("Idempotency-Key", key)
 	resp, err := c.http.Do(req)
 	if err != nil {
 		return "", err
