@@ -18,7 +18,8 @@ const (
 		WHERE name = $1 AND holder <> $2 AND $2 <> ALL (waiters)`
 	lockLeftSQL = `SELECT lease_end - now() FROM oncekey_locks WHERE name = $1`
 
-	renewLockSQL = `UPDATE oncekey_locks SET lease_end = now() + $3::interval
+	// Not from now(), for the reason given at renewSQL.
+	renewLockSQL = `UPDATE oncekey_locks SET lease_end = clock_timestamp() + $3::interval
 		WHERE name = $1 AND holder = $2 AND lease_end > now() RETURNING true`
 
 	holdsSQL    = `SELECT holder = $2 AND lease_end > now() FROM oncekey_locks WHERE name = $1 FOR UPDATE`

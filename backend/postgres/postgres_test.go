@@ -203,3 +203,36 @@ func TestWaitersAreNotified(t *testing.T) {
 		return db.text("SELECT count(*) FROM pg_stat_activity WHERE query = 'LISTEN oncekey'") == "2"
 	})
 }
+
+// A renewal that was given up on may still be applied, after the one that the holder trusts.
+func TestOvertakenRenewalDoesNotShortenTheLease(t *testing.T) {
+	db, ctx := newDatabase(t), t.Context()
+	b := postgres.New(db.pool, postgres.Options{})
+	defer b.Open()()
+	c := backend.Claim{Token: backend.Token{1}, Lease: time.Hour, TTL: time.Hour, Data: []byte{1}}
+	_, errClaim := b.Claim(ctx, c)
+	_, errLock := b.Lock(ctx, backend.LockRequest{Token: c.Token, Lease: c.Lease})
+	is(t, errors.Join(errClaim, errLock), nil)
+	for table, renew := range map[string]func() error{
+		"oncekey_leases": func() error {
+			return b.Update(ctx, backend.Update{Op: backend.Renew, Token: c.Token, Lease: c.Lease, TTL: c.TTL})
+		},
+		"oncekey_locks": func() error { return b.RenewLock(ctx, backend.Digest{}, c.Token, c.Lease) },
+	} {
+		is(t, renew(), nil)
+		later, err := db.pool.Begin(ctx)
+		is(t, err, nil)
+		defer later.Rollback(ctx) //nolint:errcheck // only after a failure
+		_, err = later.Exec(ctx, "SELECT FROM oncekey_records, oncekey_locks FOR UPDATE")
+		is(t, err, nil)
+		overtaken := make(chan error, 1)
+		go func() { overtaken <- renew() }()
+		testserver.Eventually(t, "the renewal waits", func() bool { return db.text("SELECT count(*) FROM pg_locks WHERE NOT granted") == "1" })
+		var trusted string
+		is(t, later.QueryRow(ctx, "UPDATE "+table+" SET lease_end = clock_timestamp() + interval '1h' RETURNING lease_end::text").Scan(&trusted), nil)
+		is(t, errors.Join(later.Commit(ctx), <-overtaken), nil)
+		if db.text("SELECT lease_end >= '"+trusted+"' FROM "+table) != "true" {
+			t.Errorf("%s: the lease ends before %s", table, trusted)
+		}
+	}
+}

@@ -35,8 +35,9 @@ const (
 		SELECT pg_notify('oncekey', encode($2, 'hex')) FROM gone WHERE waited`
 
 	ownedRow = ` FROM oncekey_current WHERE` + isKey + `AND token = $3 AND lease_end IS NOT NULL AND` + notExpired
+	// Timed once the row is locked: from now(), a renewal that was overtaken would shorten the lease.
 	renewSQL = `INSERT INTO oncekey_leases (scope, id, token, lease_end, expires)
-		SELECT scope, id, token, now() + $4::interval, now() + $4::interval + $5::interval` + ownedRow + `
+		SELECT scope, id, token, clock_timestamp() + $4::interval, clock_timestamp() + $4::interval + $5::interval` + ownedRow + `
 		ON CONFLICT (scope, id, token) DO UPDATE SET lease_end = excluded.lease_end, expires = excluded.expires RETURNING true`
 	waitSQL = `INSERT INTO oncekey_leases AS l (scope, id, token, waited) SELECT scope, id, token, true` + ownedRow + `
 		ON CONFLICT (scope, id, token) DO UPDATE SET waited = true WHERE NOT l.waited`

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"time"
 
@@ -226,31 +227,38 @@ func persist(ctx context.Context, d time.Duration, try func(context.Context) err
 // querier keeps Commit and Rollback out of the work's reach.
 type querier struct{ w *workTx }
 
-func (q querier) next() pgx.Tx {
+func (q querier) next(statements int) pgx.Tx {
 	q.w.mu.Lock()
 	defer q.w.mu.Unlock()
 	if q.w.conn != nil && q.w.conn.Conn().PgConn().TxStatus() == 'T' {
-		q.w.statements++
+		q.w.statements += statements
 	}
 	return q.w.tx
 }
 
+// statementsIn errs upwards, for a semicolon in a literal or a comment.
+func statementsIn(sql string) int { return 1 + strings.Count(strings.TrimRight(sql, "; \t\r\n"), ";") }
+
 func (q querier) Exec(ctx context.Context, sql string, args ...any) (pgconn.CommandTag, error) {
-	return q.next().Exec(ctx, sql, args...)
+	return q.next(statementsIn(sql)).Exec(ctx, sql, args...)
 }
 
 func (q querier) Query(ctx context.Context, sql string, args ...any) (pgx.Rows, error) {
-	return q.next().Query(ctx, sql, args...)
+	return q.next(statementsIn(sql)).Query(ctx, sql, args...)
 }
 
 func (q querier) QueryRow(ctx context.Context, sql string, args ...any) pgx.Row {
-	return q.next().QueryRow(ctx, sql, args...)
+	return q.next(statementsIn(sql)).QueryRow(ctx, sql, args...)
 }
 
 func (q querier) SendBatch(ctx context.Context, b *pgx.Batch) pgx.BatchResults {
-	return q.next().SendBatch(ctx, b)
+	statements := 0
+	for _, query := range b.QueuedQueries {
+		statements += statementsIn(query.SQL)
+	}
+	return q.next(statements).SendBatch(ctx, b)
 }
 
 func (q querier) CopyFrom(ctx context.Context, table pgx.Identifier, columns []string, rows pgx.CopyFromSource) (int64, error) {
-	return q.next().CopyFrom(ctx, table, columns, rows)
+	return q.next(1).CopyFrom(ctx, table, columns, rows)
 }

@@ -191,3 +191,50 @@ func TestHandlerAnswers(t *testing.T) {
 		db.expect(countOrders, "1")
 	}
 }
+
+func TestSwallowedFailureLosesNoWrite(t *testing.T) {
+	db := newDatabase(t)
+	s := db.store(db.pool, 0)
+	const insert, fail = "INSERT INTO orders (key) VALUES ('')", "SELECT 1/(random() * 0)::int"
+	for name, c := range map[string]struct {
+		batch  bool
+		sql    []string
+		stored bool
+	}{
+		"alone":            {false, []string{fail + ";\n"}, true},
+		"alone in a batch": {true, []string{fail}, true},
+		"in one text":      {false, []string{insert + "; " + fail}, false},
+		"in a batch":       {true, []string{insert, fail}, false},
+	} {
+		_, err := oncekey.Do(t.Context(), s, oncekey.Request{Key: name}, func(ctx context.Context) (int, error) {
+			tx, err := postgres.Tx(ctx)
+			is(t, err, nil)
+			if !c.batch {
+				_, _ = tx.Exec(ctx, c.sql[0])
+				return 0, nil
+			}
+			batch := &pgx.Batch{}
+			for _, sql := range c.sql {
+				batch.Queue(sql)
+			}
+			_ = tx.SendBatch(ctx, batch).Close()
+			return 0, nil
+		})
+		if (err == nil) != c.stored {
+			t.Errorf("%s: got %v", name, err)
+		}
+	}
+}
+
+// A pooler may rule prepared statements out.
+func TestTxInEveryQueryMode(t *testing.T) {
+	db := newDatabase(t)
+	for _, mode := range []string{"cache_describe", "describe_exec", "exec", "simple_protocol"} {
+		s := db.store(db.connect(db.addr, "&default_query_exec_mode="+mode), 0)
+		_, err := oncekey.Do(t.Context(), s, oncekey.Request{Key: mode}, insertOrder)
+		l, lockErr := s.Lock(t.Context(), mode, oncekey.LockOptions{Wait: time.Second})
+		if err := errors.Join(err, lockErr, l.Unlock()); err != nil {
+			t.Errorf("%s: %v", mode, err)
+		}
+	}
+}
