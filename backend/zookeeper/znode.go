@@ -108,9 +108,11 @@ func (s *session) read(path string) (znode, error) {
 func (s *session) swap(old znode, next *machine.Row) (bool, error) {
 	var ops []any // the client's untyped list of operations
 	guard := func(id [8]byte) string { return fmt.Sprintf("%s/%x", old.path, id) }
+	// Without its guard, a record could never be changed again.
+	rebuild := old.damaged || old.row != nil && old.stat.NumChildren != 1
 	switch {
 	case old.row == nil:
-	case old.damaged:
+	case rebuild:
 		names, stat, err := s.conn.Children(old.path)
 		if err != nil || stat.Mzxid != old.stat.Mzxid {
 			return false, ignore(err, zk.ErrNoNode)
@@ -125,7 +127,7 @@ func (s *session) swap(old znode, next *machine.Row) (bool, error) {
 		ops = append(ops, &zk.CheckVersionRequest{Path: guard(old.guard), Version: -1},
 			&zk.SetDataRequest{Path: old.path, Data: encodeRow(next, old.guard), Version: old.stat.Version})
 	}
-	if next != nil && (old.row == nil || old.damaged) {
+	if next != nil && (old.row == nil || rebuild) {
 		var id [8]byte
 		_, _ = rand.Read(id[:]) // documented never to fail
 		ops = append(ops, &zk.CreateRequest{Path: old.path, Data: encodeRow(next, id), Acl: openACL}, &zk.CreateRequest{Path: guard(id), Acl: openACL})

@@ -3,7 +3,10 @@ package zookeeper
 import (
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"reflect"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -67,6 +70,12 @@ func TestSwapNeedsTheSameZnode(t *testing.T) {
 		}
 	}
 
+	// A recursive deletion that was interrupted leaves a record without its guard.
+	guards, err := s.children(seen.path)
+	must(err)
+	must(s.conn.Delete(seen.path+"/"+guards[0], -1))
+	must(b.Update(ctx, backend.Update{Op: backend.GiveUp, Token: c.Token}))
+
 	_, err = s.conn.Set(seen.path, []byte("damage"), -1)
 	must(err)
 	rec, err := b.Claim(ctx, c)
@@ -76,5 +85,66 @@ func TestSwapNeedsTheSameZnode(t *testing.T) {
 	must(b.Update(ctx, backend.Update{Op: backend.Delete, Version: rec.Version}))
 	if rec, err = b.Get(ctx, c.Key); err != nil || rec.State != backend.Absent {
 		t.Errorf("got %+v, %v", rec, err)
+	}
+}
+
+// Processes of different versions share this tree. It may never change.
+func TestGoldenTree(t *testing.T) {
+	must := func(err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+	b, err := New([]string{testserver.ZooKeeper(t, 1)[0].Addr}, Options{})
+	must(err)
+	defer b.Open()()
+	s, err := b.session()
+	must(err)
+	ctx, key, token := t.Context(), backend.Key{Scope: backend.Digest{1}, ID: backend.Digest{0xab}}, backend.Token{3}
+	_, err = b.Claim(ctx, backend.Claim{Key: key, Token: token, Lease: time.Hour, TTL: time.Hour})
+	must(err)
+	must(b.Update(ctx, backend.Update{Op: backend.Complete, Key: key, Token: token, TTL: backend.Forever, Data: []byte("data")}))
+	_, err = b.Lock(ctx, backend.LockRequest{Name: backend.Digest{2}, Token: token, Lease: time.Minute})
+	must(err)
+	_, err = b.Lock(ctx, backend.LockRequest{Name: backend.Digest{2}, Token: backend.Token{4}, Lease: time.Minute, Wait: time.Millisecond})
+	if !errors.Is(err, backend.ErrBusy) {
+		t.Fatal(err)
+	}
+
+	var tree, guard string
+	var walk func(node string)
+	walk = func(node string) {
+		data, stat, err := s.conn.Get(node)
+		must(err)
+		switch {
+		case stat.EphemeralOwner == s.conn.SessionID():
+			tree += fmt.Sprintf("%s ephemeral %q\n", node, data)
+		case len(data) > 0: // the guard is random, and so the checksum is too
+			guard = hex.EncodeToString(data[3:11])
+			tree += fmt.Sprintf("%s %x\n", node, data[:len(data)-4])
+		default:
+			tree += node + "\n"
+		}
+		names, err := s.children(node)
+		must(err)
+		for _, name := range slices.Sorted(slices.Values(names)) {
+			walk(node + "/" + name)
+		}
+	}
+	walk("/oncekey")
+	const want = `/oncekey
+/oncekey/clock
+/oncekey/l
+/oncekey/l/02…
+/oncekey/l/02…/03…_0000000000 ephemeral "60002"
+/oncekey/l/02…/04…_0000000001 ephemeral ""
+/oncekey/r
+/oncekey/r/ab
+/oncekey/r/ab/01…-ab… 010100GUARD03…00…000000000000000000000000000000000000000064617461
+/oncekey/r/ab/01…-ab…/GUARD
+`
+	if want := strings.NewReplacer("…", strings.Repeat("00", 15), "GUARD", guard).Replace(want); tree != want {
+		t.Errorf("got\n%swant\n%s", tree, want)
 	}
 }
