@@ -5,7 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
+	"strings"
 )
 
 // readBody buffers what is left of the request's body. Memory follows the bytes
@@ -58,6 +60,10 @@ func bodyTaken(r *http.Request, body []byte) bool {
 		// Without a declared length, only the type tells a taken body from an empty one.
 		return r.ContentLength > 0 || r.ContentLength < 0 && r.Header.Get("Content-Type") != ""
 	}
+	if r.ContentLength < 0 {
+		// A JSON decoder stops at the end of the value, and may leave the newline.
+		return len(bytes.TrimSpace(body)) == 0 && strings.Contains(r.Header.Get("Content-Type"), "json")
+	}
 	// Middleware that decompresses leaves ContentLength stale. It either keeps
 	// Content-Encoding or removes the Content-Length header.
 	return int64(len(body)) < r.ContentLength && r.Header.Get("Content-Length") != "" && r.Header.Get("Content-Encoding") == ""
@@ -76,6 +82,8 @@ func (*bufferedBody) Close() error { return nil }
 
 func (l *loan) of(r *http.Request, body []byte) *http.Request {
 	l.request = *r
+	// ParseMultipartForm adds to the maps that an outer ParseForm has made.
+	l.request.Form, l.request.PostForm = maps.Clone(r.Form), maps.Clone(r.PostForm)
 	if r.Body != nil && r.Body != http.NoBody {
 		l.body.Reset(body)
 		l.request.Body = &l.body

@@ -163,6 +163,8 @@ func (x *exchange) outcomeOfAnswer() oncekey.Outcome {
 			x.outer.refused.Store(true)
 		}
 		return oncekey.OutcomeNoEffect
+	case x.respellsPath():
+		return oncekey.OutcomeNoEffect
 	case x.m.Outcome != nil:
 		if outcome := x.m.Outcome(status); outcome != oncekey.OutcomeNotRun {
 			return outcome
@@ -176,6 +178,18 @@ func (x *exchange) outcomeOfAnswer() oncekey.Outcome {
 		return oncekey.OutcomeUnknown
 	}
 	return oncekey.OutcomeDone
+}
+
+// respellsPath reports whether the answer is a router's request to send the same
+// again with other slashes. That comes with the same key, and must not get this answer.
+func (x *exchange) respellsPath() bool {
+	c := &x.recorder
+	if c.answer.status != http.StatusTemporaryRedirect && c.answer.status != http.StatusPermanentRedirect {
+		return false
+	}
+	from := x.r.URL
+	to, err := from.Parse(c.Header().Get("Location"))
+	return err == nil && to.Host == from.Host && to.Path != from.Path && cleanPath(to) == cleanPath(from)
 }
 
 // finish ends the first caller's answer, now that the store has been told.

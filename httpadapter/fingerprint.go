@@ -116,8 +116,7 @@ func fingerprint(r *http.Request, body []byte, ignore []string) ([]byte, error) 
 
 func (c canon) body(r *http.Request, body []byte, ignore []string) (canon, error) {
 	mediaType, params := contentType(r.Header)
-	parsed := mediaType == multipartType && hasParsedMultipart(r) ||
-		mediaType == urlencodedType && len(body) == 0 && len(r.PostForm) > 0
+	parsed := formParsed(r, mediaType, body)
 	switch {
 	case parsed:
 	case bodyTaken(r, body):

@@ -134,6 +134,7 @@ func TestTakenBodyHasNoFingerprint(t *testing.T) {
 	for name, r := range map[string]*http.Request{
 		"drained":   after(asJSON(`{"a":1}`), drain),
 		"chunked":   after(asJSON(`{"a":1}`), func(r *http.Request) { drain(r); r.ContentLength = -1 }),
+		"decoded":   after(asJSON("{}\n"), func(r *http.Request) { _, _ = r.Body.Read(make([]byte, 2)); r.ContentLength = -1 }),
 		"on a copy": after(asForm("a=1"), func(r *http.Request) { parseForm(r.WithContext(r.Context())) }),
 		"by parts":  after(asParts("X", partA), func(r *http.Request) { _, _ = r.MultipartReader(); drain(r) }),
 		"partly": after(asJSON(`{"a":1}`), func(r *http.Request) {

@@ -45,6 +45,8 @@ func formFields(r *http.Request, body []byte) ([]field, error) {
 	switch {
 	case err != nil:
 		return nil, errNotForm
+	case bodyTaken(r, body) && !formParsed(r, mediaType, body):
+		return nil, errBodyTaken
 	case mediaType == urlencodedType && len(body) == 0:
 		return valueFields(r.PostForm), nil
 	case mediaType == urlencodedType:
@@ -57,6 +59,12 @@ func formFields(r *http.Request, body []byte) ([]field, error) {
 		return parsedMultipartFields(r.MultipartForm) // body is what followed the last part
 	}
 	return fields, err
+}
+
+// formParsed reports whether outer middleware has left the body's fields in r.
+func formParsed(r *http.Request, mediaType string, body []byte) bool {
+	return mediaType == multipartType && hasParsedMultipart(r) ||
+		mediaType == urlencodedType && len(body) == 0 && len(r.PostForm) > 0
 }
 
 // hasParsedMultipart is false after MultipartReader, which leaves an empty form.

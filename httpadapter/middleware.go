@@ -81,10 +81,14 @@ func (x *exchange) identify() *Problem {
 	}
 	var err error
 	if x.request.Fingerprint, err = fingerprint(x.r, x.body, m.IgnoreFields); err != nil {
-		return misconfigured.saying("The body was read before the idempotency middleware, so requests can't be compared. "+
-			"The service must restore it first. If the body is meant to be empty, send Content-Length: 0.", err)
+		return bodyWasTaken(err)
 	}
 	return nil
+}
+
+func bodyWasTaken(err error) *Problem {
+	return misconfigured.saying("The body was read before the idempotency middleware, so requests can't be compared. "+
+		"The service must restore it first. If the body is meant to be empty, send Content-Length: 0.", err)
 }
 
 func (x *exchange) readKeyAndBody() (key string, p *Problem) {
@@ -106,6 +110,8 @@ func (x *exchange) readKeyAndBody() (key string, p *Problem) {
 		r = r.WithContext(context.WithValue(r.Context(), ignoredKey{}, m.IgnoreFields))
 	}
 	switch key, err = m.Key(x.lend(r), x.body); {
+	case errors.Is(err, errBodyTaken):
+		return "", bodyWasTaken(err)
 	case err != nil:
 		return "", keyInvalid.saying(fmt.Sprintf("Correct the request: %v.", err), err)
 	case len(key) > attempt.MaxKey:

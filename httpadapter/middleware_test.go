@@ -238,6 +238,20 @@ func TestCallbacksMayParseTheBody(t *testing.T) {
 	post("id="+strings.Repeat("x", 1025)).want(t, 400, "Send a key of at most 1024 bytes.\n", false)
 }
 
+func TestCallbacksDoNotRepeatFormValues(t *testing.T) {
+	s := setup{
+		options: httpadapter.Options{Scope: func(r *http.Request) string { _ = r.ParseMultipartForm(1 << 20); return "user" }},
+		outer: func(next http.Handler) http.Handler {
+			return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { _ = r.ParseForm(); next.ServeHTTP(w, r) })
+		},
+	}.serve(t, func(w http.ResponseWriter, r *http.Request) {
+		_ = r.ParseMultipartForm(1 << 20)
+		say(w, r.Form.Encode()+" "+r.PostForm.Encode())
+	})
+	body, contentType := asMultipart("item", "tea")
+	s.post(body, "Content-Type", contentType).want(t, 200, "item=tea item=tea", false)
+}
+
 func TestUploadsAreRemoved(t *testing.T) {
 	dir := t.TempDir()
 	t.Setenv("TMPDIR", dir)
@@ -249,6 +263,24 @@ func TestUploadsAreRemoved(t *testing.T) {
 	s.post("--X\r\nContent-Disposition: form-data; name=f; filename=f\r\n\r\ndata\r\n--X--", "Content-Type", "multipart/form-data; boundary=X").want(t, 200, "1", false)
 	if files, _ := os.ReadDir(dir); len(files) > 0 {
 		t.Errorf("left %v", files)
+	}
+}
+
+func TestRouterRedirectIsNotTheAnswer(t *testing.T) {
+	mux := http.NewServeMux()
+	mux.HandleFunc("/orders/", echo)
+	mux.Handle("/moved", http.RedirectHandler("/elsewhere", http.StatusTemporaryRedirect))
+	mux.Handle("/again", http.RedirectHandler("/again?done", http.StatusTemporaryRedirect))
+	mux.Handle("/list", http.RedirectHandler("/list/", http.StatusSeeOther))
+	for _, o := range []httpadapter.Options{{}, httpadapter.SameParameters(formUser), httpadapter.OncePerCaller(formUser, oncekey.Forever)} {
+		h := protect(t, newStore(t, nil, oncekey.Options{}), o)(mux)
+		post := func(path, key string) reply { return call(h, request(t.Context(), path, "x", "Idempotency-Key", key)) }
+		post("/orders", "k").want(t, 307, "", false)
+		post("/orders/", "k").want(t, 201, "x", false)
+		for path, status := range map[string]int{"/moved": 307, "/again": 307, "/list": 303} {
+			post(path, path)
+			post(path, path).want(t, status, "", true)
+		}
 	}
 }
 

@@ -1,6 +1,7 @@
 package httpadapter
 
 import (
+	"bytes"
 	"crypto/rand"
 	"crypto/sha256"
 	"encoding/hex"
@@ -100,21 +101,34 @@ type ignoredKey struct{}
 func parametersKey(r *http.Request, body []byte) (string, error) {
 	ignore, _ := r.Context().Value(ignoredKey{}).([]string)
 	c := canon(nil).text('T', routeOf(r))
-	if query, err := queryFields(r.URL.RawQuery); err == nil {
+	if query, err := queryFields(r.URL.RawQuery); err == nil && !hasBareName([]byte(r.URL.RawQuery)) {
 		c = c.fields(withoutEmpty(query), ignore)
 	} else {
-		c = c.text('q', r.URL.RawQuery)
+		c = c.query(r.URL.RawQuery, ignore)
 	}
 
 	c = c.text('B', "")
 	fields, err := formFields(r, body)
-	if err == nil && len(fields) > 0 && !startsLikeDocument(body) {
+	mediaType, _ := contentType(r.Header)
+	mislabelled := startsLikeDocument(body) || mediaType == urlencodedType && hasBareName(body)
+	if err == nil && len(fields) > 0 && !mislabelled {
 		c = c.fields(withoutEmpty(fields), ignore)
 	} else if c, err = c.body(r, body, ignore); err != nil {
 		return "", err
 	}
 	sum := sha256.Sum256(c)
 	return "params:" + hex.EncodeToString(sum[:]), nil
+}
+
+// hasBareName reports whether a parameter lacks "=". A browser sends no field
+// like that, so it is content and not an empty value: ?approve, or curl -d 42.
+func hasBareName(query []byte) bool {
+	for pair := range bytes.SplitSeq(query, []byte("&")) {
+		if len(pair) > 0 && bytes.IndexByte(pair, '=') < 0 {
+			return true
+		}
+	}
+	return false
 }
 
 // withoutEmpty keeps an empty value that holds a place before a later value of

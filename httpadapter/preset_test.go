@@ -112,6 +112,8 @@ func TestSameParametersTellsFormsApart(t *testing.T) {
 		{"/ n=%zy"},
 		{`/ {"a":"1+1"}`},
 		{`/ {"a":"1 1"}`},
+		{"/ 42"}, {"/ 43"},
+		{"/?approve a=1"}, {"/?reject a=1"},
 	} {
 		for _, request := range same {
 			target, body, _ := strings.Cut(request, " ")
@@ -120,6 +122,24 @@ func TestSameParametersTellsFormsApart(t *testing.T) {
 	}
 	body, contentType := asMultipart("b", "2", "c", "", "a", "1")
 	s.expect("/", body, 200, "run 1", "Content-Type", contentType)
+}
+
+func TestPresetsRefuseATakenBody(t *testing.T) {
+	for name, outer := range map[string]func(*http.Request){
+		"parsed on a copy": func(r *http.Request) { _ = r.WithContext(r.Context()).ParseForm() },
+		"partly read":      func(r *http.Request) { _, _ = r.Body.Read(make([]byte, 4)) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			for _, o := range []httpadapter.Options{httpadapter.SameParameters(formUser), httpadapter.FormToken(formUser)} {
+				s := newFormSite(t, o)
+				next := s.Handler
+				s.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { outer(r); next.ServeHTTP(w, r) })
+				for _, body := range []string{"a=1&idempotency_key=T", "a=2&idempotency_key=T"} {
+					s.expect("/", body, 500, httpadapter.ProblemMisconfigured, "Accept", "application/json", "Content-Length", strconv.Itoa(len(body)))
+				}
+			}
+		})
+	}
 }
 
 func TestPresetsKeepTheirWindows(t *testing.T) {
