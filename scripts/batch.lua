@@ -1,4 +1,4 @@
--- The start of every script. One call carries a batch of operations of one kind.
+-- The start of every transition. One call carries a batch of operations of one kind.
 --
 -- KEYS     one key for each operation
 -- ARGV[1]  the channel on which waiters are woken
@@ -63,9 +63,11 @@ local function set(run, key, value, ms)
   return run('SET', key, value, 'KEEPTTL')
 end
 
--- touch writes to an existing key without changing what it means.
+-- touch writes to an existing key without changing it. WAIT covers only what
+-- came before its own connection's last write, so a mere read confirms nothing.
 local function touch(key)
-  keep(key, format('%d', call('PTTL', key) + 1))
+  local left = call('PTTL', key)
+  keep(key, left < 0 and '0' or format('%d', math.max(left, 1)))
 end
 
 -- overwrite replaces an existing value, and its expiry if ms is given. Over

@@ -1,18 +1,22 @@
 -- Grants a key, takes it over, or returns the record in the way.
 --
 -- Key        the record
--- Arguments  token .. at-most-once .. fingerprint, lease (ms), lease + TTL (ms, or 0), data
+-- Arguments  token .. at-most-once .. fingerprint [.. 'w' if a WAIT follows],
+--            lease (ms), lease + TTL (ms, or 0), data
 -- Replies    attempt                   granted
 --            value                     completed, or else damaged
 --            {lease left (ms), value}  in progress
 
 return each(4, function(key, at)
   local value = read(key)
-  local token, terms = sub(ARGV[at + 1], 1, 16), sub(ARGV[at + 1], 17)
+  local token, terms = sub(ARGV[at + 1], 1, 16), sub(ARGV[at + 1], 17, 33)
   local mode, attempt = 'r', 1
   if value then
     local r = parse(value)
     if not r then
+      if #ARGV[at + 1] > 33 then
+        touch(key) -- a result must not be replayed before a replica has it
+      end
       budget = budget - #value
       return value
     elseif r.token == token and r.mode ~= 'g' then

@@ -10,7 +10,9 @@ return each(2, function(key, at)
   local head = sub(read(key) or '', 1, 19)
   if sub(head, 3, 18) ~= sub(completed, 3, 18) then
     return 0
-  elseif sub(head, 1, 2) ~= COMPLETED then
+  elseif sub(head, 1, 2) == COMPLETED then
+    touch(key)
+  else
     overwrite(key, completed, ARGV[at + 2])
     wake_waiters(key, sub(head, 19))
   end

@@ -11,7 +11,11 @@ return each(3, function(key, at)
   if not value then
     return new == '' and 1 or 0
   elseif redis.sha1hex(value) ~= ARGV[at + 1] then
-    return new ~= '' and value == new and 1 or 0
+    if new == '' or value ~= new then
+      return 0
+    end
+    touch(key)
+    return 1
   elseif new == '' then
     call('DEL', key)
   else

@@ -11,8 +11,11 @@ var files embed.FS
 // shared files that it builds on, and then its own. It panics on an unknown name.
 func Source(name string) string {
 	parts := []string{"batch", "record", name}
-	if name == "lock" || name == "renew_lock" || name == "unlock" {
+	switch name {
+	case "lock", "renew_lock", "unlock":
 		parts = []string{"batch", name}
+	case "check":
+		parts = []string{name}
 	}
 	var source []byte
 	for _, part := range parts {

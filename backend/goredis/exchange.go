@@ -3,6 +3,7 @@ package goredis
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
@@ -80,6 +81,10 @@ func (b *Backend) exchange(ctx context.Context, calls []*call) {
 }
 
 func (b *Backend) roundTrip(ctx context.Context, commands []*command) {
+	if b.replicas > 0 && slices.ContainsFunc(commands, func(c *command) bool { return c.calls[0].script.counts() }) {
+		b.confirmedTrip(ctx, commands)
+		return
+	}
 	if len(commands) == 1 {
 		if err := b.client.Process(ctx, commands[0].cmd); err != nil {
 			commands[0].cmd.SetErr(err)
@@ -90,6 +95,10 @@ func (b *Backend) roundTrip(ctx context.Context, commands []*command) {
 	for _, c := range commands {
 		_ = pipe.Process(ctx, c.cmd) // only queues it
 	}
+	execute(ctx, pipe, commands)
+}
+
+func execute(ctx context.Context, pipe redis.Pipeliner, commands []*command) {
 	_, err := pipe.Exec(ctx)
 	for _, c := range commands {
 		if err != nil && c.cmd.Err() == nil && c.cmd.Val() == nil {

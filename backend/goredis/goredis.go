@@ -26,13 +26,18 @@ type Options struct {
 	// Proxy says that a *redis.Client reaches several shards through a proxy, so
 	// that one script call must not carry keys of different slots.
 	Proxy bool
+	// Replicas is how many replicas must confirm a claim, completion, replay, lock
+	// or renewal, within a second, before it counts. While fewer answer, all of
+	// those fail with ErrUnavailable. Default 0: a failover can lose recent records.
+	Replicas int
 }
 
 // Backend is an engine on Redis. It never closes its client.
 type Backend struct {
-	client  redis.UniversalClient
-	prefix  string
-	channel string
+	client   redis.UniversalClient
+	prefix   string
+	channel  string
+	replicas int
 
 	// inline says that the client's own timeouts bound a call, so that a caller
 	// who can't be cancelled may send its own.
@@ -51,7 +56,7 @@ var _ backend.Backend = (*Backend)(nil)
 
 // New returns an engine on c. It does no I/O.
 func New(c redis.UniversalClient, o Options) *Backend {
-	b := &Backend{client: c, prefix: cmp.Or(o.Prefix, "oncekey:")}
+	b := &Backend{client: c, prefix: cmp.Or(o.Prefix, "oncekey:"), replicas: max(o.Replicas, 0)}
 	b.channel = b.prefix + "wake"
 	for i := range b.counters {
 		b.counters[i] = fmt.Sprintf("%sf:%s", b.prefix, slotTags[i])
@@ -76,6 +81,8 @@ type (
 	cluster interface {
 		MasterForKey(ctx context.Context, key string) (*redis.Client, error)
 		ForEachMaster(ctx context.Context, fn func(context.Context, *redis.Client) error) error
+		ForEachShard(ctx context.Context, fn func(context.Context, *redis.Client) error) error
+		ReloadState(ctx context.Context)
 	}
 	ring interface {
 		GetShardClientForKey(key string) (*redis.Client, error)

@@ -36,7 +36,13 @@ func TestContractOnRedis(t *testing.T) {
 
 func newStore(t testing.TB, c redis.UniversalClient, lease time.Duration) *oncekey.Store {
 	t.Helper()
-	s, err := oncekey.New(goredis.New(c, goredis.Options{}), oncekey.Options{Lease: lease, Logger: slog.New(slog.DiscardHandler)})
+	return storeOn(t, goredis.New(c, goredis.Options{}), oncekey.Options{Lease: lease})
+}
+
+func storeOn(t testing.TB, b backend.Backend, o oncekey.Options) *oncekey.Store {
+	t.Helper()
+	o.Logger = slog.New(slog.DiscardHandler)
+	s, err := oncekey.New(b, o)
 	is(t, err, nil)
 	t.Cleanup(func() { _ = s.Close() })
 	return s

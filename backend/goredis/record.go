@@ -32,11 +32,14 @@ func (b *Backend) recordKey(k backend.Key) string {
 // Claim implements [backend.Backend].
 func (b *Backend) Claim(ctx context.Context, c backend.Claim) (backend.Record, error) {
 	key := b.recordKey(c.Key)
-	terms := append(append(make([]byte, 0, 33), c.Token[:]...), '0')
+	terms := append(append(make([]byte, 0, 34), c.Token[:]...), '0')
 	if c.AtMostOnce {
 		terms[len(c.Token)] = '1'
 	}
 	terms = append(terms, c.Fingerprint[:]...)
+	if b.replicas > 0 {
+		terms = append(terms, 'w')
+	}
 	op := newCall(claimScript, key, terms, millis(c.Lease), keepMillis(c.Lease, c.TTL), c.Data)
 	op.undo = func() *call { return newCall(releaseScript, key, terms[:len(c.Token)], true) }
 	if err := b.do(ctx, op); err != nil {

@@ -14,9 +14,10 @@ import (
 // RedisServer is a running redis-server.
 type RedisServer struct {
 	*Process
-	Addr string
-	tb   testing.TB
-	argv []string
+	Addr  string
+	Admin *redis.Client
+	tb    testing.TB
+	argv  []string
 }
 
 // Redis starts a server with no persistence. args are further command-line
@@ -34,6 +35,8 @@ func Redis(tb testing.TB, args ...string) *RedisServer {
 		s.Addr = FreeAddr(tb)
 		s.argv = slices.Concat(argv, []string{"--bind", "127.0.0.1", "--port", port(s.Addr), "--dir", tb.TempDir(), "--save", ""}, args)
 		if s.start() {
+			s.Admin = redis.NewClient(&redis.Options{Addr: s.Addr, MaxRetries: -1, DialerRetries: 1})
+			tb.Cleanup(func() { _ = s.Admin.Close() })
 			return s
 		}
 	}

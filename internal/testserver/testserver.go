@@ -3,10 +3,13 @@
 package testserver
 
 import (
+	"fmt"
+	"math/rand/v2"
 	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"sync/atomic"
 	"testing"
 	"time"
 )
@@ -30,12 +33,23 @@ func Find(tb testing.TB, program, install string) string {
 	return path
 }
 
-// FreeAddr returns a loopback address that nothing listens on.
+var (
+	firstPort  = rand.Uint32N(10000)
+	portsGiven atomic.Uint32
+)
+
+// FreeAddr returns a loopback address that nothing listens on. Its port, and a
+// cluster's bus 10,000 above, are below those that outgoing connections take.
 func FreeAddr(tb testing.TB) string {
 	tb.Helper()
-	l := listen(tb)
-	defer l.Close()
-	return l.Addr().String()
+	for range 100 {
+		if l, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", 11000+(firstPort+portsGiven.Add(1))%10000)); err == nil {
+			defer l.Close()
+			return l.Addr().String()
+		}
+	}
+	tb.Fatal("found no free port")
+	return ""
 }
 
 func listen(tb testing.TB) net.Listener {

@@ -1,0 +1,151 @@
+package goredis_test
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/backend/backendtest"
+	"github.com/oncekey/oncekey/backend/goredis"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+func TestContractWithFewRights(t *testing.T) {
+	for name, rights := range map[string]string{"Least": leastRights, "NoChannels": leastRights + " resetchannels -@pubsub"} {
+		t.Run(name, func(t *testing.T) {
+			c := asUser(t, testserver.Redis(t), rights)
+			backendtest.Run(t, func(*testing.T) backend.Backend { return goredis.New(c, goredis.Options{}) })
+		})
+	}
+}
+
+func TestOutOfMemory(t *testing.T) {
+	server, ctx := testserver.Redis(t), t.Context()
+	s := newStore(t, server.Admin, time.Hour)
+	limit := func(bytes string) { is(t, server.Admin.ConfigSet(ctx, "maxmemory", bytes).Err(), nil) }
+	held, err := s.Lock(ctx, "held", oncekey.LockOptions{})
+	is(t, err, nil)
+	res, err := oncekey.Do(ctx, s, request, func(context.Context) (int, error) { limit("1"); return 7, nil })
+	is(t, errors.Join(err, res.StoreErr), nil)
+
+	// Together, so that replays and new work share batches.
+	var wg sync.WaitGroup
+	for i := range 20 {
+		wg.Go(func() {
+			if res, err := oncekey.Do(ctx, s, request, attemptNumber); err != nil || res.Value != 7 {
+				t.Errorf("a replay got %+v, %v", res, err)
+			}
+		})
+		wg.Go(func() {
+			res, err := oncekey.Do(ctx, s, oncekey.Request{Key: fmt.Sprint(i)}, attemptNumber)
+			if !errors.Is(err, oncekey.ErrUnavailable) || !strings.Contains(err.Error(), "maxmemory") || res.Value != 0 {
+				t.Errorf("new work got %+v, %v", res, err)
+			}
+		})
+	}
+	wg.Wait()
+	_, err = s.Lock(ctx, "new", oncekey.LockOptions{})
+	is(t, err, oncekey.ErrUnavailable)
+	is(t, held.Unlock(), nil)
+
+	limit("0")
+	_, err = oncekey.Do(ctx, s, oncekey.Request{Key: "0"}, attemptNumber)
+	is(t, err, nil)
+}
+
+func liveBytes() int {
+	runtime.GC()
+	var m runtime.MemStats
+	runtime.ReadMemStats(&m)
+	return int(m.HeapAlloc + m.StackInuse)
+}
+
+func TestServerThatNeverAnswers(t *testing.T) {
+	p := newProxied(t, time.Second)
+	held, err := p.store.Lock(t.Context(), "held", oncekey.LockOptions{})
+	is(t, err, nil)
+	p.SetRule(func(_, _ []byte) testserver.Verdict { return testserver.Swallow })
+
+	// One wave is more than the queue holds.
+	wave := func() (bytes, goroutines int) {
+		var wg sync.WaitGroup
+		for range 5000 {
+			wg.Go(func() {
+				ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+				defer cancel()
+				res, err := oncekey.Do(ctx, p.store, oncekey.Request{Key: rand.Text()}, attemptNumber)
+				if !errors.Is(err, context.DeadlineExceeded) || res.Value != 0 {
+					t.Errorf("got %+v, %v", res, err)
+				}
+			})
+		}
+		wg.Wait()
+		return liveBytes(), runtime.NumGoroutine()
+	}
+	wave()
+	before, _ := wave()
+	for range 5 {
+		wave()
+	}
+	if after, goroutines := wave(); after-before > 8<<20 || goroutines > 1500 {
+		t.Errorf("30,000 more callers left %d more bytes, and %d goroutines", after-before, goroutines)
+	}
+	is(t, context.Cause(held.Context()), oncekey.ErrLeaseLost)
+
+	p.SetRule(nil)
+	testserver.Eventually(t, "service resumes", func() bool {
+		_, err := oncekey.Do(t.Context(), p.store, request, attemptNumber)
+		return err == nil
+	})
+}
+
+func TestEncryptionLeavesNoPartOfAnAnswerInRedis(t *testing.T) {
+	server, ctx := testserver.Redis(t), t.Context()
+	old, next := bytes.Repeat([]byte{1}, 32), bytes.Repeat([]byte{2}, 32)
+	answer := rand.Text() + rand.Text()
+	do := func(key string, keys ...[]byte) (oncekey.Result[string], error) {
+		s := storeOn(t, goredis.New(server.Admin, goredis.Options{}), oncekey.Options{EncryptionKeys: keys})
+		return oncekey.Do(ctx, s, oncekey.Request{Key: key}, func(context.Context) (string, error) { return answer, nil })
+	}
+	exposed := func() bool {
+		for _, key := range server.Admin.Keys(ctx, "*").Val() {
+			stored := key + server.Admin.Get(ctx, key).Val()
+			for i := range len(answer) - 5 {
+				if strings.Contains(stored, answer[i:i+6]) {
+					return true
+				}
+			}
+		}
+		return false
+	}
+
+	for _, step := range []struct {
+		key      string
+		keys     [][]byte
+		replayed bool
+		err      error
+	}{
+		{"a", [][]byte{old}, false, nil},
+		{"a", [][]byte{next, old}, true, nil},
+		{"b", [][]byte{next, old}, false, nil},
+		{"b", [][]byte{next}, true, nil},
+		{"a", [][]byte{next}, false, oncekey.ErrUnreadable},
+		{"a", nil, false, oncekey.ErrUnreadable},
+		{"plain", nil, false, nil},
+	} {
+		res, err := do(step.key, step.keys...)
+		is(t, err, step.err)
+		if res.Replayed != step.replayed || (res.Value == answer) != (err == nil) || exposed() != (step.key == "plain") {
+			t.Fatalf("%+v: got %+v; the answer is in Redis: %v", step, res, exposed())
+		}
+	}
+}

@@ -1,0 +1,119 @@
+package goredis_test
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/backend/goredis"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+// pair is a master, and a replica whose link can be cut.
+type pair struct {
+	master, replica *testserver.RedisServer
+	link            *testserver.Proxy
+}
+
+func newPair(t *testing.T) pair {
+	p := pair{master: testserver.Redis(t, "--repl-diskless-sync-delay", "0"), replica: testserver.Redis(t)}
+	p.link = testserver.NewProxy(t, p.master.Addr)
+	p.replica.Follow(p.link.Addr)
+	testserver.Eventually(t, "the replica confirms", func() bool { return p.master.Admin.Wait(t.Context(), 1, time.Second).Val() == 1 })
+	return p
+}
+
+// store has a client of its own, so a connection that has written nothing.
+func (p pair) store(t *testing.T, replicas int, lease time.Duration) *oncekey.Store {
+	c := redis.NewClient(&redis.Options{Addr: p.master.Addr})
+	t.Cleanup(func() { _ = c.Close() })
+	return storeOn(t, goredis.New(c, goredis.Options{Replicas: replicas}), oncekey.Options{Lease: lease})
+}
+
+func (p pair) cutLink() {
+	p.link.SetRule(func(_, _ []byte) testserver.Verdict { return testserver.Swallow })
+}
+
+func TestFailoverLosesWhatNoReplicaConfirmed(t *testing.T) {
+	for replicas, wantLost := range []int{1, 0} {
+		t.Run(fmt.Sprint("Replicas=", replicas), func(t *testing.T) {
+			p := newPair(t)
+			s := p.store(t, replicas, time.Hour)
+			var done []oncekey.Request
+			try := func(r oncekey.Request) {
+				if res, err := oncekey.Do(t.Context(), s, r, attemptNumber); err == nil && res.StoreErr == nil {
+					done = append(done, r)
+				}
+			}
+			try(oncekey.Request{Key: "before"})
+			testserver.Eventually(t, "the replica has caught up", func() bool {
+				return p.replica.Info("master_repl_offset") == p.master.Info("master_repl_offset")
+			})
+			p.cutLink()
+			try(oncekey.Request{Key: "after"})
+			is(t, p.replica.Admin.SlaveOf(t.Context(), "no", "one").Err(), nil)
+
+			promoted, lost := newStore(t, p.replica.Admin, time.Hour), 0
+			for _, r := range done {
+				res, err := oncekey.Do(t.Context(), promoted, r, attemptNumber)
+				is(t, err, nil)
+				if !res.Replayed {
+					lost++
+				}
+			}
+			if lost != wantLost || len(done)-lost != 1 {
+				t.Errorf("%d of %d completed keys ran again, want %d", lost, len(done), wantLost)
+			}
+		})
+	}
+}
+
+func TestUnconfirmedGrantsAreUndone(t *testing.T) {
+	p := newPair(t)
+	s := p.store(t, 1, time.Hour)
+	p.cutLink()
+	res, err := oncekey.Do(t.Context(), s, request, attemptNumber)
+	is(t, err, oncekey.ErrUnavailable)
+	if res.Value != 0 || !strings.Contains(err.Error(), "0 of 1 replicas") {
+		t.Errorf("got %+v, %v", res, err)
+	}
+	_, err = s.Lock(t.Context(), "name", oncekey.LockOptions{})
+	is(t, err, oncekey.ErrUnavailable)
+	testserver.Eventually(t, "no record or lock is left", func() bool { return len(p.master.Admin.Keys(t.Context(), "oncekey:[rl]:*").Val()) == 0 })
+}
+
+func TestUnconfirmedCompletionIsNeitherTrustedNorReplayed(t *testing.T) {
+	p := newPair(t)
+	ctx, cancel := context.WithTimeout(t.Context(), 3*time.Second)
+	defer cancel()
+	res, err := oncekey.Do(ctx, p.store(t, 1, time.Hour), request, func(context.Context) (int, error) {
+		p.cutLink()
+		return 7, nil
+	})
+	is(t, err, nil)
+	is(t, res.StoreErr, oncekey.ErrUnavailable)
+	_, err = oncekey.Do(t.Context(), p.store(t, 1, time.Hour), request, attemptNumber)
+	is(t, err, oncekey.ErrUnavailable)
+
+	p.link.SetRule(nil)
+	p.link.CutAll()
+	s := p.store(t, 1, time.Hour)
+	testserver.Eventually(t, "the result is replayed", func() bool {
+		res, err := oncekey.Do(t.Context(), s, request, attemptNumber)
+		return err == nil && res.Value == 7
+	})
+}
+
+func TestUnconfirmedRenewalsEndTheLease(t *testing.T) {
+	p := newPair(t)
+	l, err := p.store(t, 1, 2*time.Second).Lock(t.Context(), "name", oncekey.LockOptions{})
+	is(t, err, nil)
+	p.cutLink()
+	testserver.Eventually(t, "the lock is lost", func() bool { return l.Context().Err() != nil })
+	is(t, l.Unlock(), oncekey.ErrLeaseLost)
+}

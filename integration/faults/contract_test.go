@@ -1,0 +1,84 @@
+//go:build unix
+
+// Package faults tests oncekey on Sentinel, Cluster and Ring, and checks the
+// history of several processes under faults against a model.
+package faults
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"slices"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/backend/backendtest"
+	"github.com/oncekey/oncekey/backend/goredis"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+// target says how a client reaches a group.
+type target struct {
+	Addrs    []string
+	Sentinel bool
+	Via      map[string]string // a server's address to its proxy's
+}
+
+func targetOf(g *testserver.Group) target {
+	return target{Addrs: g.Addrs(), Sentinel: g.Sentinels != nil, Via: map[string]string{}}
+}
+
+func (to target) client() redis.UniversalClient {
+	o := &redis.UniversalOptions{Addrs: to.Addrs, Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
+		if proxy, ok := to.Via[addr]; ok {
+			addr = proxy
+		}
+		return new(net.Dialer).DialContext(ctx, network, addr)
+	}}
+	if to.Sentinel {
+		o.MasterName = testserver.SentinelMaster
+	}
+	return redis.NewUniversalClient(o)
+}
+
+var topologies = map[string]func(testing.TB) *testserver.Group{"Sentinel": testserver.Sentinel, "Cluster": testserver.Cluster}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func contract(t *testing.T, connect func() redis.UniversalClient, o goredis.Options, wantFindings ...string) {
+	open := func(t *testing.T) *goredis.Backend {
+		c := connect()
+		t.Cleanup(func() { _ = c.Close() })
+		return goredis.New(c, o)
+	}
+	backendtest.Run(t, func(t *testing.T) backend.Backend { return open(t) })
+
+	findings, err := open(t).Check(t.Context())
+	must(t, err)
+	if !slices.EqualFunc(findings, wantFindings, func(f goredis.Finding, subject string) bool { return f.Subject == subject }) {
+		t.Errorf("Check found %+v, want %q", findings, wantFindings)
+	}
+}
+
+func TestContract(t *testing.T) {
+	for name, start := range topologies {
+		t.Run(name, func(t *testing.T) {
+			to := targetOf(start(t))
+			for replicas := range 2 {
+				t.Run(fmt.Sprint("Replicas=", replicas), func(t *testing.T) { contract(t, to.client, goredis.Options{Replicas: replicas}) })
+			}
+		})
+	}
+	t.Run("Ring", func(t *testing.T) {
+		shards := map[string]string{"a": testserver.Redis(t).Addr, "b": testserver.Redis(t).Addr}
+		contract(t, func() redis.UniversalClient { return redis.NewRing(&redis.RingOptions{Addrs: shards}) }, goredis.Options{},
+			"sharding", "persistence", "replicas", "persistence", "replicas")
+	})
+}
