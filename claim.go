@@ -112,7 +112,7 @@ func (s *Store) await(ctx context.Context, k backend.Key, owner backend.Token, w
 		return ErrInProgress
 	case <-ctx.Done():
 		return fmt.Errorf("oncekey: waiting for the first request: %w", ctx.Err())
-	case <-s.life.refusing:
+	case <-s.life.gate(ctx):
 		return ErrClosed
 	}
 }

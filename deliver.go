@@ -50,16 +50,18 @@ func (s *Store) deliver(ctx context.Context, wait time.Duration, h holder, send 
 	defer cancel()
 	if resent, err = s.retry(ctx, send, err); !answered(err) {
 		s.emit(h.event(EventEngineError, err))
-		s.life.spawn(func() { s.persist(send, err) })
+		failure := err
+		s.life.owe(func() error { return s.persist(send, failure) })
 	}
 	return resent, err
 }
 
 // persist retries for one lease, after which the engine has moved on by itself.
-func (s *Store) persist(send lastWord, failure error) {
+func (s *Store) persist(send lastWord, failure error) error {
 	ctx, cancel := context.WithTimeout(s.life.ctx, max(s.lease, backend.Timeout))
 	defer cancel()
-	_, _ = s.retry(ctx, send, failure)
+	_, err := s.retry(ctx, send, failure)
+	return err
 }
 
 // retry sends until the engine answers or ctx ends, and once more when the store
@@ -103,6 +105,6 @@ func (s *Store) withdrawLater(send lastWord) bool {
 	}
 	return s.life.spawn(func() {
 		defer s.withdrawals.Add(-1)
-		s.persist(send, nil)
+		_ = s.persist(send, nil)
 	})
 }

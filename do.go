@@ -87,7 +87,7 @@ func Do[T any](ctx context.Context, s *Store, r Request, work func(context.Conte
 	if err != nil {
 		return res, err
 	}
-	if err := s.life.enter(ctx, s.life.refusing); err != nil {
+	if err := s.life.enter(ctx, s.life.gate(ctx)); err != nil {
 		return res, err
 	}
 	defer s.life.leave()

@@ -79,6 +79,14 @@ func (l *lease) Done() <-chan struct{} {
 	return l.Context.Done()
 }
 
+// Value lets the store find a lease of its own in a context.
+func (l *lease) Value(key any) any {
+	if key == &l.store.life {
+		return l
+	}
+	return l.Context.Value(key)
+}
+
 // expire ends the lease if its time is up, and else returns the time left.
 func (l *lease) expire() time.Duration {
 	l.mu.Lock()

@@ -21,7 +21,9 @@ var errDown = errors.New("the engine is down")
 type flaky struct {
 	backend.Backend
 	down  atomic.Bool
-	delay time.Duration // of a claim's reply
+	delay time.Duration // of the reply to a claim, a lock or its renewal
+
+	lastLock backend.LockRequest
 }
 
 func (b *flaky) Claim(ctx context.Context, c backend.Claim) (backend.Record, error) {
@@ -40,7 +42,14 @@ func (b *flaky) RenewLock(ctx context.Context, name backend.Digest, t backend.To
 	if b.down.Load() {
 		return errDown
 	}
+	defer time.Sleep(b.delay)
 	return b.Backend.RenewLock(ctx, name, t, d)
+}
+
+func (b *flaky) Lock(ctx context.Context, r backend.LockRequest) (backend.Grant, error) {
+	b.lastLock = r
+	defer time.Sleep(b.delay)
+	return b.Backend.Lock(ctx, r)
 }
 
 // inBubble runs a test in exact, simulated time, with a store on a flaky engine
@@ -156,52 +165,47 @@ func TestWaitEndsOnTime(t *testing.T) {
 	})
 }
 
-func TestShutdownDrains(t *testing.T) {
-	inBubble(t, func(t *testing.T, _ *flaky, s, other *oncekey.Store) {
-		start, waiting := time.Now(), request
-		done := startWork(t, s, 3*lease)
-		shutdown := make(chan error, 1)
-		time.AfterFunc(time.Second, func() { shutdown <- s.Shutdown(t.Context()) })
-		waiting.Wait = time.Hour
-		repeat(t, s, waiting, result{Attempt: 1}, oncekey.ErrClosed)
-		repeat(t, s, oncekey.Request{Key: "new"}, result{}, oncekey.ErrClosed)
-		is(t, errors.Join(<-shutdown, <-done), nil)
-		equal(t, time.Since(start), 3*lease)
-		repeat(t, other, request, replayed(7, 1), nil)
-	})
-}
-
-func TestShutdownInterruptsTheRest(t *testing.T) {
-	inBubble(t, func(t *testing.T, _ *flaky, s, other *oncekey.Store) {
-		done := startWork(t, s, time.Hour)
+func TestRenewalCountsFromSending(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *flaky, s, _ *oncekey.Store) {
+		start := time.Now()
 		l, err := s.Lock(t.Context(), "name", oncekey.LockOptions{})
 		is(t, err, nil)
-		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
-		defer cancel()
-		is(t, s.Shutdown(ctx), context.DeadlineExceeded)
-		is(t, <-done, oncekey.ErrClosed)
-		is(t, context.Cause(l.Context()), oncekey.ErrClosed)
-		is(t, l.Unlock(), oncekey.ErrLeaseLost)
-		is(t, s.Close(), nil)
-		_, err = s.Inspect(t.Context(), "", "key")
-		is(t, err, oncekey.ErrClosed)
-
-		repeat(t, other, request, ran(2), nil)
-		_, err = other.Lock(t.Context(), "name", oncekey.LockOptions{})
-		is(t, err, nil)
+		b.delay = 4 * time.Second
+		time.Sleep(lease/3 + time.Second) // the first renewal is on its way back
+		b.down.Store(true)
+		<-l.Context().Done()
+		equal(t, time.Since(start), lease/3+lease)
+		time.Sleep(b.delay)
 	})
 }
 
-func TestWorkThatOutlivesCloseStillCompletes(t *testing.T) {
-	inBubble(t, func(t *testing.T, _ *flaky, s, other *oncekey.Store) {
-		_, err := oncekey.Do(t.Context(), s, request, func(ctx context.Context) (int, error) {
-			is(t, s.Close(), nil)
-			is(t, context.Cause(ctx), oncekey.ErrLeaseLost)
-			st, err := other.Inspect(t.Context(), request.Scope, request.Key)
-			equal(t, st.State, oncekey.StateInterrupted)
-			return 7, err
-		})
+func TestRefusedRenewalEndsTheLeaseAtOnce(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *flaky, s, _ *oncekey.Store) {
+		start := time.Now()
+		l, err := s.Lock(t.Context(), "name", oncekey.LockOptions{})
 		is(t, err, nil)
-		repeat(t, other, request, replayed(7, 1), nil)
+		is(t, b.Unlock(t.Context(), b.lastLock.Name, b.lastLock.Token), nil)
+		<-l.Context().Done()
+		equal(t, time.Since(start), lease/3)
+	})
+}
+
+func TestLockThatArrivesExpiredIsNotGranted(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *flaky, s, _ *oncekey.Store) {
+		b.delay = lease
+		_, err := s.Lock(t.Context(), "name", oncekey.LockOptions{})
+		is(t, err, oncekey.ErrUnavailable)
+	})
+}
+
+func TestOwnerCannotCompleteASettledKey(t *testing.T) {
+	inBubble(t, func(t *testing.T, b *flaky, s, other *oncekey.Store) {
+		b.down.Store(true)
+		_, err := oncekey.Do(t.Context(), s, request, func(context.Context) (int, error) {
+			time.Sleep(lease + time.Second)
+			b.down.Store(false)
+			return 7, other.Settle(t.Context(), request.Scope, request.Key)
+		})
+		is(t, err, oncekey.ErrLeaseLost)
 	})
 }

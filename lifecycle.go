@@ -23,6 +23,7 @@ type lifecycle struct {
 	drained  chan struct{}
 	closed   chan struct{}
 	tasks    sync.WaitGroup
+	unheard  atomic.Pointer[error] // why the engine missed a last word while the store stopped
 	close    func() error
 
 	mu          sync.Mutex // guards the rest, and the closing of the channels
@@ -47,6 +48,15 @@ func isClosed(c <-chan struct{}) bool {
 	default:
 		return false
 	}
+}
+
+// gate returns the channel whose closing refuses a call and ends its waits. Work
+// that is being drained may still make the calls that it needs to finish.
+func (lc *lifecycle) gate(ctx context.Context) <-chan struct{} {
+	if l, ok := ctx.Value(lc).(*lease); ok && l.Err() == nil {
+		return lc.closed
+	}
+	return lc.refusing
 }
 
 // enter admits a call, which must leave, unless its gate has been closed.
@@ -104,6 +114,21 @@ func (lc *lifecycle) spawn(task func()) bool {
 	return true
 }
 
+// owe delivers a last word in the background, as part of what Shutdown drains.
+func (lc *lifecycle) owe(deliver func() error) {
+	if lc.enter(context.Background(), lc.closed) != nil {
+		return
+	}
+	if !lc.spawn(func() {
+		defer lc.leave()
+		if err := deliver(); !answered(err) && isClosed(lc.refusing) {
+			lc.unheard.Store(&err)
+		}
+	}) {
+		lc.leave()
+	}
+}
+
 func (lc *lifecycle) track(l *lease) bool {
 	lc.mu.Lock()
 	defer lc.mu.Unlock()
@@ -135,13 +160,12 @@ func (lc *lifecycle) stop() error {
 		}
 	}
 	grace := time.AfterFunc(closeGrace, lc.cancel)
-	var failure atomic.Pointer[error]
 	workers := min(len(owed), closeWorkers)
 	for w := range workers {
 		lc.tasks.Go(func() {
 			for i := w; i < len(owed); i += workers {
 				if err := owed[i].holder.surrender(lc.ctx); !answered(err) {
-					failure.Store(&err)
+					lc.unheard.Store(&err)
 				}
 			}
 		})
@@ -153,7 +177,7 @@ func (lc *lifecycle) stop() error {
 	lc.mu.Lock()
 	lc.stopped = true
 	lc.unlockAndAdvance()
-	if err := failure.Load(); err != nil {
+	if err := lc.unheard.Load(); err != nil {
 		return fmt.Errorf("%w: some leases are left to lapse: %w", ErrUnavailable, *err)
 	}
 	return nil

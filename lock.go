@@ -58,7 +58,8 @@ func (s *Store) Lock(ctx context.Context, name string, o LockOptions) (*Lock, er
 	if outer, ok := ctx.Value(heldKey{s, name}).(*hold); ok && outer.Err() == nil {
 		return nil, fmt.Errorf("%w by this context: locks are not reentrant", ErrLocked)
 	}
-	if err := s.life.enter(ctx, s.life.refusing); err != nil {
+	gate := s.life.gate(ctx)
+	if err := s.life.enter(ctx, gate); err != nil {
 		return nil, err
 	}
 
@@ -67,7 +68,7 @@ func (s *Store) Lock(ctx context.Context, name string, o LockOptions) (*Lock, er
 	h.store, h.holder, h.name = s, h, name
 	h.request = backend.LockRequest{
 		Name: digest(domainLock, "", name), Token: newToken(),
-		Lease: cmp.Or(o.TTL, s.lease), Wait: o.Wait, Stop: s.life.refusing,
+		Lease: cmp.Or(o.TTL, s.lease), Wait: o.Wait, Stop: gate,
 	}
 	start := time.Now()
 	err := l.acquire(ctx, o.TTL)
@@ -108,7 +109,7 @@ func (l *Lock) acquire(ctx context.Context, fixed time.Duration) error {
 		err = unavailable(ctx, err)
 	case ctx.Err() != nil:
 		err = fmt.Errorf("oncekey: waiting for the lock: %w", ctx.Err())
-	case busy && isClosed(s.life.refusing):
+	case busy && isClosed(h.request.Stop):
 		err = ErrClosed
 	case busy:
 		err = ErrLocked

@@ -112,16 +112,21 @@ func (s *Store) Forget(ctx context.Context, scope, key string) error {
 
 // Erase drops the stored results of a scope, and returns how many. The keys stay
 // done, so that repeats get [ErrResultNotStored]. Work that is still running
-// stores its result afterwards.
+// stores its result afterwards. If a record's state can't be read, it erases the
+// others and returns [ErrUnreadable].
 func (s *Store) Erase(ctx context.Context, scope string) (int, error) {
 	d, err := scopeDigest(scope)
 	if err != nil {
 		return 0, err
 	}
 	erased := 0
-	var failure error
+	var failure, damaged error
 	err = s.scan(ctx, backend.Filter{Scope: &d}, func(k backend.Key, rec backend.Record) bool {
-		if k.Scope != d || rec.State != backend.Completed && rec.State != backend.Damaged {
+		if k.Scope == d && rec.State == backend.Damaged {
+			// It may be a later release's running work.
+			damaged = unreadable(errors.New("a damaged record of the scope was left as it is"))
+		}
+		if k.Scope != d || rec.State != backend.Completed {
 			return true
 		}
 		// An unreadable record may hold a result too. It loses that and stays unreadable.
@@ -141,7 +146,7 @@ func (s *Store) Erase(ctx context.Context, scope string) (int, error) {
 		}
 		return failure == nil
 	})
-	return erased, errors.Join(err, failure)
+	return erased, errors.Join(err, failure, damaged)
 }
 
 func statusOf(k backend.Key, rec backend.Record) (Status, error) {

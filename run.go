@@ -11,6 +11,11 @@ import (
 	"github.com/oncekey/oncekey/internal/attempt"
 )
 
+const (
+	largeRecord = 32 << 10
+	maxRefusals = 2
+)
+
 var (
 	errPanicked = errors.New("oncekey: the work panicked or exited its goroutine")
 	errDropped  = errors.New("the answer is too large or can't be replayed")
@@ -101,7 +106,7 @@ func (r *run) conclude(ctx context.Context, workErr error, encode func() ([]byte
 		r.stop(nil) // the commit locks the record, and a renewal would only queue behind it
 		err = tx.Commit(context.WithoutCancel(ctx), r.update(backend.Complete, data))
 	} else {
-		_, err = r.store.deliver(ctx, patience(ctx), r, r.send(backend.Complete, data))
+		_, err = r.store.deliver(ctx, patience(ctx), r, r.complete(data))
 	}
 	switch {
 	case errors.Is(err, backend.ErrStale):
@@ -150,6 +155,22 @@ func (r *run) completion(encode func() ([]byte, error), dropped bool) []byte {
 		return r.envelope(kindNoResult, nil).encode()
 	}
 	return data
+}
+
+// complete gives up a large result that keeps failing while renewals get through,
+// as behind a proxy with a size limit. Otherwise every repeat would run again.
+func (r *run) complete(data []byte) lastWord {
+	refusals := 0
+	return func(ctx context.Context) error {
+		err := r.send(backend.Complete, data)(ctx)
+		if !answered(err) && len(data) > largeRecord && r.renew(ctx) == nil {
+			if refusals++; refusals == maxRefusals {
+				r.store.emit(r.event(EventResultDropped, err))
+				data = r.envelope(kindNoResult, nil).encode()
+			}
+		}
+		return err
+	}
 }
 
 func (r *run) update(op backend.Op, data []byte) backend.Update {

@@ -110,8 +110,9 @@ func New(b backend.Backend, o Options) (*Store, error) {
 }
 
 // Shutdown refuses new work and locks, ends all waits with [ErrClosed], and lets
-// running work and held locks finish. Then it closes the store as [Store.Close]
-// does. If ctx ends first, it closes at once and returns the context's error.
+// running work and held locks finish, with any calls made under their contexts.
+// Then it closes the store as [Store.Close] does. If ctx ends first, it closes at
+// once and returns the context's error.
 func (s *Store) Shutdown(ctx context.Context) error {
 	drained := s.life.refuse()
 	select {

@@ -158,7 +158,7 @@ func (x *exchange) outcomeOfAnswer() oncekey.Outcome {
 	switch {
 	case x.recorder.hijacked:
 		return oncekey.OutcomeDone
-	case x.refused.Load():
+	case x.refused.Load() && status >= 400: // else it was a sub-request that was refused
 		if x.outer != nil {
 			x.outer.refused.Store(true)
 		}

@@ -302,4 +302,12 @@ func TestAppliedTwice(t *testing.T) {
 	post(nested, "1", "Idempotency-Key", "b").wantProblem(t, 400, httpadapter.ProblemKeyMissing)
 	post(nested, "1", "Idempotency-Key", "b", "Inner", "c").want(t, 201, "1", false)
 	post(nested, "1", "Idempotency-Key", "d", "Inner", "c").want(t, 201, "1", true)
+
+	// A handler whose sub-request was refused has still done its own work.
+	batch := once(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		call(protect(t, store, httpadapter.Options{Required: true, Header: "Inner"})(http.HandlerFunc(echo)), request(r.Context(), "/", ""))
+		echo(w, r)
+	}))
+	post(batch, "1", "Idempotency-Key", "e").want(t, 201, "1", false)
+	post(batch, "1", "Idempotency-Key", "e").want(t, 201, "1", true)
 }

@@ -36,7 +36,7 @@ func (b *Backend) Check(ctx context.Context) ([]Finding, error) {
 	var all []Finding
 	if _, ok := b.client.(ring); ok {
 		all = append(all, Finding{Subject: "sharding",
-			Problem: "A Ring moves keys when a shard is down or added, and a moved key runs again.", Remedy: "Use Redis Cluster."})
+			Problem: "A Ring moves keys when its shards change, and a moved key runs again.", Remedy: "Use Redis Cluster."})
 	}
 	for _, server := range servers {
 		findings, err := bounded(ctx, func(ctx context.Context) ([]Finding, error) {

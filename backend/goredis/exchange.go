@@ -3,7 +3,6 @@ package goredis
 import (
 	"context"
 	"fmt"
-	"slices"
 	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
@@ -81,16 +80,12 @@ func (b *Backend) exchange(ctx context.Context, calls []*call) {
 }
 
 func (b *Backend) roundTrip(ctx context.Context, commands []*command) {
-	if b.replicas > 0 && slices.ContainsFunc(commands, func(c *command) bool { return c.calls[0].script.counts() }) {
-		b.confirmedTrip(ctx, commands)
+	if _, isRing := b.client.(ring); isRing || b.replicas > 0 {
+		b.routedTrip(ctx, commands)
 		return
 	}
-	if len(commands) == 1 {
-		if err := b.client.Process(ctx, commands[0].cmd); err != nil {
-			commands[0].cmd.SetErr(err)
-		}
-		return
-	}
+	// Even for one command: pipelines have a pool of their own, which the
+	// application's blocking commands can't fill.
 	pipe := b.client.Pipeline()
 	for _, c := range commands {
 		_ = pipe.Process(ctx, c.cmd) // only queues it

@@ -2,6 +2,7 @@
 // through any go-redis client: one server, Sentinel, Cluster or Ring.
 //
 // Concurrent operations share round trips. The server must not evict keys.
+// A Ring's shards must never change, and while one is down every call fails.
 package goredis
 
 import (
@@ -16,7 +17,10 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/internal/waiting"
 )
+
+const sendersGrace = time.Second
 
 // Options configures a [Backend]. The zero value works.
 type Options struct {
@@ -47,15 +51,22 @@ type Backend struct {
 	loaded   [scriptCount]atomic.Bool
 	counters [fenceCounters]string
 
-	main   *node
-	shards sync.Map // address to *node
-	subs   subscriptions
+	main    *node
+	shards  sync.Map     // address to *node
+	senders atomic.Int32 // the goroutines of all lanes
+	feeds   sync.Map     // a ring shard's *redis.Client, or nil for the whole client, to *waiting.Feed
+
+	mu    sync.Mutex // guards users
+	users int
 }
 
 var _ backend.Backend = (*Backend)(nil)
 
-// New returns an engine on c. It does no I/O.
+// New returns an engine on c, which must not be nil. It does no I/O.
 func New(c redis.UniversalClient, o Options) *Backend {
+	if c == nil {
+		panic("goredis: the client is nil")
+	}
 	b := &Backend{client: c, prefix: cmp.Or(o.Prefix, "oncekey:"), replicas: max(o.Replicas, 0)}
 	b.channel = b.prefix + "wake"
 	for i := range b.counters {
@@ -71,7 +82,25 @@ func New(c redis.UniversalClient, o Options) *Backend {
 }
 
 // Open implements [backend.Backend].
-func (b *Backend) Open() (done func()) { return b.subs.open() }
+func (b *Backend) Open() (done func()) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.users++
+	return sync.OnceFunc(func() {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		if b.users--; b.users > 0 {
+			return
+		}
+		for _, f := range b.feeds.Range {
+			f.(*waiting.Feed).Stop()
+		}
+		// A sender may still have a grant to undo, and the client is closed next.
+		for start := time.Now(); b.senders.Load() > 0 && time.Since(start) < sendersGrace; {
+			time.Sleep(time.Millisecond)
+		}
+	})
+}
 
 // MaxData implements [backend.Backend]. It is just under Redis's limit on a string.
 func (b *Backend) MaxData() int { return 511 << 20 }
@@ -87,6 +116,8 @@ type (
 	ring interface {
 		GetShardClientForKey(key string) (*redis.Client, error)
 		GetShardClients() []*redis.Client
+		Len() int
+		Options() *redis.RingOptions
 	}
 )
 

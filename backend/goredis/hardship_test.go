@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
+
 	"github.com/oncekey/oncekey"
 	"github.com/oncekey/oncekey/backend"
 	"github.com/oncekey/oncekey/backend/backendtest"
@@ -147,5 +149,44 @@ func TestEncryptionLeavesNoPartOfAnAnswerInRedis(t *testing.T) {
 		if res.Replayed != step.replayed || (res.Value == answer) != (err == nil) || exposed() != (step.key == "plain") {
 			t.Fatalf("%+v: got %+v; the answer is in Redis: %v", step, res, exposed())
 		}
+	}
+}
+
+func TestBlockingCommandsOnTheSameClientCostNoLease(t *testing.T) {
+	server := testserver.Redis(t)
+	c := redis.NewClient(&redis.Options{Addr: server.Addr, PoolSize: 1})
+	defer c.Close()
+	go c.BLPop(t.Context(), 0, "queue")
+	testserver.Eventually(t, "the pool is taken", func() bool { return server.Info("blocked_clients") == "1" })
+	res, err := oncekey.Do(t.Context(), newStore(t, c, time.Second), request, func(ctx context.Context) (int, error) {
+		time.Sleep(1500 * time.Millisecond)
+		return 1, ctx.Err()
+	})
+	is(t, errors.Join(err, res.StoreErr), nil)
+}
+
+func TestResultThatRedisRefusesStillCompletes(t *testing.T) {
+	s := newStore(t, testserver.RedisClient(t, testserver.Redis(t, "--proto-max-bulk-len", "1mb").Addr), time.Hour)
+	large, waiting := make([]byte, 2<<20), request
+	_, _ = rand.Read(large)
+	waiting.Wait = time.Minute
+	for _, want := range []error{nil, oncekey.ErrResultNotStored} {
+		_, err := oncekey.Do(t.Context(), s, waiting, func(context.Context) ([]byte, error) { return large, nil })
+		is(t, err, want)
+	}
+}
+
+func TestRingWithAShardDownRunsNothingAgain(t *testing.T) {
+	lost := testserver.Redis(t)
+	ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": testserver.Redis(t).Addr, "b": lost.Addr}, HeartbeatFrequency: 100 * time.Millisecond})
+	defer ring.Close()
+	s := newStore(t, ring, time.Hour)
+	for _, want := range []error{nil, oncekey.ErrUnavailable} {
+		for i := range 20 {
+			_, err := oncekey.Do(t.Context(), s, oncekey.Request{Key: fmt.Sprint(i)}, attemptNumber)
+			is(t, err, want)
+		}
+		lost.Kill()
+		testserver.Eventually(t, "the ring has rehashed", func() bool { return ring.Len() == 1 })
 	}
 }

@@ -15,8 +15,8 @@ const (
 	extraSenders = 4
 )
 
-// node has the queues of one server. Each lane has connections of its own, so
-// that nothing delays a renewal and a large result delays nothing else.
+// node has the queues of one server. Each lane makes round trips of its own, so
+// that a renewal queues behind nothing, and nothing behind a large result.
 type node struct {
 	common, renewals, bulky lane
 }
@@ -86,6 +86,7 @@ func (l *lane) startSender(limit int) bool {
 		return false
 	}
 	l.senders++
+	l.backend.senders.Add(1)
 	go l.send()
 	return true
 }
@@ -106,6 +107,7 @@ func (l *lane) watch() {
 }
 
 func (l *lane) send() {
+	defer l.backend.senders.Add(-1)
 	var batch []*call
 	for {
 		if batch = l.take(batch[:0]); len(batch) == 0 {

@@ -2,6 +2,7 @@ package goredis_test
 
 import (
 	"context"
+	"errors"
 	"strconv"
 	"sync"
 	"testing"
@@ -120,5 +121,54 @@ func TestOnlyOneWaiterOfAProcessAsksRedis(t *testing.T) {
 	// Each joins the queue, confirms and unlocks. A stampede would be quadratic.
 	if got := p.calls(t, "evalsha"); got > 4*waiters || p.calls(t, "publish") == 0 {
 		t.Errorf("%d script calls and %d messages for %d waiters", got, p.calls(t, "publish"), waiters)
+	}
+}
+
+func TestWaiterGetsAWholeLease(t *testing.T) {
+	p := newProxied(t, time.Hour)
+	first := lock(t, p.direct, "name")
+	key := p.admin.Keys(t.Context(), lockKeys).Val()[0]
+	go func() {
+		for p.admin.StrLen(t.Context(), key).Val() == 16 {
+			time.Sleep(time.Millisecond)
+		}
+		_ = first.Unlock()
+	}()
+	_, err := p.store.Lock(t.Context(), "name", oncekey.LockOptions{Wait: time.Minute})
+	is(t, err, nil)
+	if left := p.admin.PTTL(t.Context(), key).Val(); left < 50*time.Minute {
+		t.Errorf("the lock has %v left", left)
+	}
+}
+
+func TestSilenceIsNotAHeldLock(t *testing.T) {
+	p := newProxied(t, time.Hour)
+	p.SetRule(func(_, _ []byte) testserver.Verdict { return testserver.Swallow })
+	ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+	defer cancel()
+	var wg sync.WaitGroup
+	for range 3 {
+		wg.Go(func() {
+			if _, err := p.store.Lock(ctx, "free", oncekey.LockOptions{Wait: 50 * time.Millisecond}); !errors.Is(err, oncekey.ErrUnavailable) {
+				t.Errorf("got %v", err)
+			}
+		})
+	}
+	wg.Wait()
+}
+
+func TestShutdownWaitsToUndoACancelledLock(t *testing.T) {
+	p := newProxied(t, time.Hour)
+	ctx, cancel := context.WithCancel(t.Context())
+	p.onNextScript(false, func() testserver.Verdict {
+		cancel()
+		time.Sleep(300 * time.Millisecond)
+		return testserver.Pass
+	})
+	_, err := p.store.Lock(ctx, "name", oncekey.LockOptions{})
+	is(t, err, context.Canceled)
+	is(t, p.store.Shutdown(t.Context()), nil)
+	if keys := p.admin.Keys(t.Context(), lockKeys).Val(); p.calls(t, "set") != 1 || len(keys) > 0 {
+		t.Errorf("after %d grants, %q is left", p.calls(t, "set"), keys)
 	}
 }

@@ -96,6 +96,7 @@ func (b *Backend) servers(ctx context.Context) (servers []redis.UniversalClient,
 		for _, shard := range c.GetShardClients() {
 			servers = append(servers, shard)
 		}
+		err = wholeRing(c)
 	default:
 		servers = append(servers, b.client)
 	}

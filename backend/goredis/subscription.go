@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"os"
-	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -15,14 +14,6 @@ import (
 
 const pingAfter = 15 * time.Second
 
-// subscriptions are made for the first waiter and kept while the backend is open.
-type subscriptions struct {
-	all sync.Map // a ring shard's *redis.Client, or nil for the whole client, to *waiting.Feed
-
-	mu    sync.Mutex // guards users
-	users int
-}
-
 // feed returns the subscription that hears of key. A cluster passes messages on
 // to all its nodes; a ring's shards know nothing of each other.
 func (b *Backend) feed(key string) *waiting.Feed {
@@ -32,9 +23,9 @@ func (b *Backend) feed(key string) *waiting.Feed {
 			return &waiting.Feed{} // no shard is up, and the call will say so
 		}
 	}
-	f, ok := b.subs.all.Load(shard)
+	f, ok := b.feeds.Load(shard)
 	if !ok {
-		f, _ = b.subs.all.LoadOrStore(shard, b.newFeed(shard))
+		f, _ = b.feeds.LoadOrStore(shard, b.newFeed(shard))
 	}
 	return f.(*waiting.Feed)
 }
@@ -49,21 +40,6 @@ func (b *Backend) newFeed(shard *redis.Client) *waiting.Feed {
 		listen(ctx, client.Subscribe(ctx, b.channel), &f.Room, confirmed)
 	}
 	return f
-}
-
-func (ss *subscriptions) open() (done func()) {
-	ss.mu.Lock()
-	defer ss.mu.Unlock()
-	ss.users++
-	return sync.OnceFunc(func() {
-		ss.mu.Lock()
-		defer ss.mu.Unlock()
-		if ss.users--; ss.users == 0 {
-			for _, f := range ss.all.Range {
-				f.(*waiting.Feed).Stop()
-			}
-		}
-	})
 }
 
 // listen ends at the first failure, where go-redis would reconnect in silence

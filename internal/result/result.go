@@ -20,7 +20,7 @@ var errTooDeep = fmt.Errorf("it is cyclic or nested more than %d deep", maxDepth
 func Encode[T any](v *T, limit int) (b []byte, err error) {
 	defer recoverAs(&err)
 	if value := reflect.ValueOf(v).Elem(); shapeOf(value.Type()).open {
-		if err := checkValue(value, 0); err != nil {
+		if err := checkValue(value, false, 0); err != nil {
 			return nil, fmt.Errorf("the result can't be encoded: %w", err)
 		}
 	}

@@ -25,7 +25,14 @@ type (
 	}
 	hidden struct{ n int }
 	node   struct{ Next *node }
+	oneWay int
+
+	optional[T any] struct {
+		V T `json:"v,omitempty"`
+	}
 )
+
+func (oneWay) MarshalText() ([]byte, error) { return nil, nil }
 
 func convert[To, From any](t *testing.T, v From) (To, error) {
 	t.Helper()
@@ -71,6 +78,9 @@ func TestValuesSurvive(t *testing.T) {
 	survives(t, big.NewInt(5))
 	survives(t, netip.MustParseAddr("::1"))
 	survives(t, time.Unix(1700000000, 5))
+	survives(t, optional[*big.Int]{big.NewInt(5)})
+	survives(t, optional[time.Time]{time.Unix(1700000000, 5)})
+	survives(t, optional[any]{[]any{time.Unix(1700000000, 5), []byte("bytes")}})
 	survives(t, node{&node{}})
 	survives(t, &struct {
 		sync.Mutex
@@ -107,6 +117,11 @@ func TestMisfitsAreRefused(t *testing.T) {
 func TestLossyTypesAndValuesAreRefused(t *testing.T) {
 	for i, err := range []error{
 		result.Check[hidden](), result.Check[[]*hidden](), result.Check[struct{ hidden }](), result.Check[map[string]struct{ H hidden }](),
+		result.Check[optional[big.Int]](), result.Check[optional[netip.Addr]](), result.Check[oneWay](), result.Check[struct{ *order }](),
+		result.Check[struct {
+			time.Time
+			N int
+		}](),
 	} {
 		if err == nil {
 			t.Errorf("type %d was accepted", i)
@@ -114,7 +129,10 @@ func TestLossyTypesAndValuesAreRefused(t *testing.T) {
 	}
 	cycle := &node{}
 	cycle.Next = cycle
-	for i, v := range []any{cycle, []any{hidden{1}}, struct{ R io.Reader }{strings.NewReader("")}, func() {}, strings.Repeat("x", 100)} {
+	for i, v := range []any{
+		cycle, []any{hidden{1}}, struct{ R io.Reader }{strings.NewReader("")}, func() {}, strings.Repeat("x", 100),
+		optional[any]{false}, optional[any]{[]int{}}, []netip.Addr{{}}, big.NewInt(5), map[int]string{1: ""},
+	} {
 		if _, err := result.Encode(&v, 100); err == nil {
 			t.Errorf("value %d was accepted", i)
 		}
@@ -132,7 +150,7 @@ func FuzzDecode(f *testing.F) {
 		_, _ = result.Decode[[]order](b)
 		_, _ = result.Decode[[]byte](b)
 		runtime.ReadMemStats(&after)
-		if n := after.TotalAlloc - before.TotalAlloc; n > uint64(16<<20+1000*len(b)) {
+		if n := after.TotalAlloc - before.TotalAlloc; n > uint64(1<<20+1000*len(b)) {
 			t.Errorf("%d bytes made it allocate %d", len(b), n)
 		}
 	})

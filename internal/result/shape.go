@@ -21,9 +21,14 @@ type shape struct {
 var (
 	shapes sync.Map // reflect.Type to shape
 
+	// In the order that msgpack tries them.
 	marshalers = []reflect.Type{
 		reflect.TypeFor[msgpack.CustomEncoder](), reflect.TypeFor[msgpack.Marshaler](),
 		reflect.TypeFor[encoding.BinaryMarshaler](), reflect.TypeFor[encoding.TextMarshaler](),
+	}
+	unmarshalers = []reflect.Type{
+		reflect.TypeFor[msgpack.CustomDecoder](), reflect.TypeFor[msgpack.Unmarshaler](),
+		reflect.TypeFor[encoding.BinaryUnmarshaler](), reflect.TypeFor[encoding.TextUnmarshaler](),
 	}
 )
 
@@ -47,8 +52,12 @@ func shapeOf(t reflect.Type) shape {
 
 // visit keeps in seen whether a type is still being visited.
 func (s *shape) visit(t reflect.Type, seen map[reflect.Type]bool) {
-	if active, ok := seen[t]; ok || marshalsItself(t) {
+	if active, ok := seen[t]; ok {
 		s.open = s.open || active
+		return
+	}
+	if marshalsItself(t) {
+		s.err = cmp.Or(s.err, checkMarshaler(t))
 		return
 	}
 	seen[t] = true
@@ -67,10 +76,59 @@ func (s *shape) visit(t reflect.Type, seen map[reflect.Type]bool) {
 		}
 		for f := range t.Fields() {
 			if stored(f) {
+				s.err = cmp.Or(s.err, checkField(t, f))
 				s.visit(f.Type, seen)
 			}
 		}
 	}
+}
+
+func checkMarshaler(t reflect.Type) error {
+	if !slices.ContainsFunc(unmarshalers, reflect.PointerTo(t).Implements) {
+		return fmt.Errorf("%v can marshal itself but not unmarshal; add UnmarshalText or UnmarshalBinary", t)
+	}
+	if t.Kind() != reflect.Struct {
+		return nil
+	}
+	fields := slices.DeleteFunc(slices.Collect(t.Fields()), func(f reflect.StructField) bool { return !stored(f) })
+	for _, f := range fields {
+		if f.Anonymous && len(fields) > 1 && marshalsItself(pointee(f.Type)) {
+			return fmt.Errorf("%v embeds %v, whose marshaler leaves the other fields out; give that field a name", t, f.Type)
+		}
+	}
+	return nil
+}
+
+func checkField(t reflect.Type, f reflect.StructField) error {
+	switch {
+	case f.Anonymous && !f.IsExported() && f.Type.Kind() == reflect.Pointer:
+		return fmt.Errorf("%v embeds a pointer to the unexported %s, which can't be set; export it", t, f.Name)
+	case omitsEmpty(f) && seemsAlwaysEmpty(f.Type):
+		return fmt.Errorf("under omitempty, %v.%s would count as empty whatever it holds; drop the option, or use a pointer", t, f.Name)
+	}
+	return nil
+}
+
+// seemsAlwaysEmpty is msgpack's view of a struct whose state is unexported.
+func seemsAlwaysEmpty(t reflect.Type) bool {
+	return t.Kind() == reflect.Struct && hidesAll(t) && !t.Implements(reflect.TypeFor[interface{ IsZero() bool }]())
+}
+
+func pointee(t reflect.Type) reflect.Type {
+	for t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	return t
+}
+
+func tag(f reflect.StructField) (name, options string) {
+	name, options, _ = strings.Cut(cmp.Or(f.Tag.Get("msgpack"), f.Tag.Get("json")), ",")
+	return name, options
+}
+
+func omitsEmpty(f reflect.StructField) bool {
+	_, options := tag(f)
+	return strings.Contains(options, "omitempty")
 }
 
 func marshalsItself(t reflect.Type) bool {
@@ -79,7 +137,7 @@ func marshalsItself(t reflect.Type) bool {
 
 // stored is false also for an embedded struct that adds nothing, such as a mutex.
 func stored(f reflect.StructField) bool {
-	name, _, _ := strings.Cut(cmp.Or(f.Tag.Get("msgpack"), f.Tag.Get("json")), ",")
+	name, _ := tag(f)
 	if f.Anonymous && f.Type.Kind() == reflect.Struct && !marshalsItself(f.Type) && hidesAll(f.Type) {
 		return false
 	}
@@ -95,39 +153,4 @@ func hidesAll(t reflect.Type) bool {
 		hidden = hidden || f.Type.Size() > 0 && (!f.IsExported() || f.Anonymous)
 	}
 	return hidden
-}
-
-// checkValue looks into the parts of a value that its type leaves open.
-func checkValue(v reflect.Value, depth int) (err error) {
-	switch s := shapeOf(v.Type()); {
-	case !s.open || s.err != nil:
-		return s.err
-	case depth > maxDepth:
-		return errTooDeep
-	}
-	switch v.Kind() {
-	case reflect.Interface, reflect.Pointer:
-		if v.IsNil() || v.Type() == reflect.TypeFor[error]() { // an error is stored as its text
-			return nil
-		}
-		if v.Kind() == reflect.Interface && v.NumMethod() > 0 {
-			return fmt.Errorf("nothing can be decoded into the interface %v", v.Type())
-		}
-		return checkValue(v.Elem(), depth+1)
-	case reflect.Slice, reflect.Array:
-		for i := 0; i < v.Len() && err == nil; i++ {
-			err = checkValue(v.Index(i), depth+1)
-		}
-	case reflect.Map:
-		for i := v.MapRange(); err == nil && i.Next(); {
-			err = cmp.Or(checkValue(i.Key(), depth+1), checkValue(i.Value(), depth+1))
-		}
-	case reflect.Struct:
-		for i := 0; i < v.NumField() && err == nil; i++ {
-			if stored(v.Type().Field(i)) {
-				err = checkValue(v.Field(i), depth+1)
-			}
-		}
-	}
-	return err
 }

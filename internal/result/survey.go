@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"hash/maphash"
+	"io"
 	"math"
 
 	"github.com/vmihailenco/msgpack/v5"
@@ -20,16 +21,16 @@ var seed = maphash.MakeSeed()
 func survey(dec *msgpack.Decoder, b []byte) (numbers, error) {
 	r := bytes.NewReader(b)
 	dec.Reset(r)
-	sum, err := surveyValue(dec, 0)
+	sum, err := surveyValue(dec, r, 0)
 	if err == nil && r.Len() > 0 {
 		err = errors.New("bytes follow the value")
 	}
 	return sum, err
 }
 
-func surveyValue(dec *msgpack.Decoder, depth int) (sum numbers, err error) {
+func surveyValue(dec *msgpack.Decoder, r *bytes.Reader, depth int) (sum numbers, err error) {
 	c, err := dec.PeekCode()
-	members := 0
+	members, length := 0, 0
 	switch {
 	case err != nil:
 	case depth > maxDepth:
@@ -51,12 +52,21 @@ func surveyValue(dec *msgpack.Decoder, depth int) (sum numbers, err error) {
 			return integer(f < 0, uint64(int64(f))), err
 		}
 		return numbers(maphash.Comparable(seed, math.Float64bits(f))), err
+	case msgpcode.IsString(c), msgpcode.IsBin(c):
+		length, err = dec.DecodeBytesLen()
+	case msgpcode.IsExt(c):
+		_, length, err = dec.DecodeExtHeader()
 	default:
 		err = dec.Skip()
 	}
+	// Skip would grow its buffer towards the declared length.
+	if length < 0 || length > r.Len() {
+		return 0, io.ErrUnexpectedEOF
+	}
+	_, _ = r.Seek(int64(length), io.SeekCurrent)
 	for ; members > 0 && err == nil; members-- {
 		var member numbers
-		member, err = surveyValue(dec, depth+1)
+		member, err = surveyValue(dec, r, depth+1)
 		sum += member
 	}
 	return sum, err

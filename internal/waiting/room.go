@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/oncekey/oncekey/backend"
@@ -29,7 +30,13 @@ type Room struct {
 	mu      sync.Mutex // guards the rest
 	hearing bool
 	bells   map[Topic]map[chan struct{}]struct{}
-	lines   map[backend.Digest]*list.List // of chan struct{}, closed at its turn
+	lines   map[backend.Digest]*line
+}
+
+// line holds this process's requests for one lock.
+type line struct {
+	list.List             // of chan struct{}, closed at its turn
+	held      atomic.Bool // the engine's latest answer was that somebody holds the lock
 }
 
 // SetHearing says whether messages arrive. A change wakes everybody, because
@@ -137,15 +144,17 @@ func (r *Room) Lock(ctx context.Context, req backend.LockRequest, try Try) (back
 		return false
 	}
 
-	turn, leave := r.joinLine(req.Name)
+	line, turn, leave := r.joinLine(req.Name)
 	defer leave()
-	if turn != nil && !pause(turn, nil) {
+	// If the first in line has heard nothing, "busy" would be a guess: ask once.
+	if turn != nil && !pause(turn, nil) && (line.held.Load() || time.Since(start) < req.Wait) {
 		return backend.Grant{}, backend.ErrBusy
 	}
 	bell, stop := r.listen(Topic(req.Token))
 	defer stop()
 	for {
 		grant, left, err := try()
+		line.held.Store(err == nil || errors.Is(err, backend.ErrBusy))
 		if !errors.Is(err, backend.ErrBusy) || !pause(bell, r.nextLook(left)) {
 			return grant, err
 		}
@@ -153,29 +162,28 @@ func (r *Room) Lock(ctx context.Context, req backend.LockRequest, try Try) (back
 }
 
 // joinLine returns a nil turn to the first in line.
-func (r *Room) joinLine(name backend.Digest) (turn chan struct{}, leave func()) {
+func (r *Room) joinLine(name backend.Digest) (l *line, turn chan struct{}, leave func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	line := r.lines[name]
-	if line != nil {
+	if l = r.lines[name]; l != nil {
 		turn = make(chan struct{})
 	} else {
 		if r.lines == nil {
-			r.lines = map[backend.Digest]*list.List{}
+			r.lines = map[backend.Digest]*line{}
 		}
-		line = list.New()
-		r.lines[name] = line
+		l = &line{}
+		r.lines[name] = l
 	}
-	place := line.PushBack(turn)
-	return turn, func() {
+	place := l.PushBack(turn)
+	return l, turn, func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		wasFirst := line.Front() == place
-		line.Remove(place)
-		if line.Len() == 0 {
+		wasFirst := l.Front() == place
+		l.Remove(place)
+		if l.Len() == 0 {
 			delete(r.lines, name)
 		} else if wasFirst {
-			close(line.Front().Value.(chan struct{}))
+			close(l.Front().Value.(chan struct{}))
 		}
 	}
 }

@@ -1,8 +1,11 @@
 package goredis
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -25,9 +28,9 @@ type route struct {
 	asking bool // the slot is on its way to this server
 }
 
-// confirmedTrip sends commands with a WAIT behind them, which must be on the same
-// connection. A cluster client can't do that, so its redirects are followed here.
-func (b *Backend) confirmedTrip(ctx context.Context, commands []*command) {
+// routedTrip sends commands straight to their masters, where the client's routing
+// won't do: WAIT must follow on the same connection, and a Ring must not rehash.
+func (b *Backend) routedTrip(ctx context.Context, commands []*command) {
 	routes := map[route][]*command{}
 	for _, c := range commands {
 		if master, err := b.masterOf(ctx, c.calls[0].key); err != nil {
@@ -62,6 +65,10 @@ func (b *Backend) sendAndWait(ctx context.Context, r route, commands []*command)
 		}
 		c.cmd.SetErr(nil)
 		_ = pipe.Process(ctx, c.cmd) // only queues it
+	}
+	if b.replicas == 0 || !slices.ContainsFunc(commands, func(c *command) bool { return c.calls[0].script.counts() }) {
+		execute(ctx, pipe, commands)
+		return
 	}
 	wait := pipe.Do(ctx, "wait", b.replicas, millis(within))
 	execute(ctx, pipe, commands)
@@ -107,7 +114,18 @@ func (b *Backend) masterOf(ctx context.Context, key string) (redis.UniversalClie
 	case cluster:
 		return c.MasterForKey(ctx, key)
 	case ring:
-		return c.GetShardClientForKey(key)
+		before := wholeRing(c)
+		shard, err := c.GetShardClientForKey(key)
+		return shard, cmp.Or(before, wholeRing(c), err)
 	}
 	return b.client, nil
+}
+
+// wholeRing fails while a shard is down, because the Ring then looks for that
+// shard's keys on the others, where they seem absent.
+func wholeRing(r ring) error {
+	if r.Len() != len(r.Options().Addrs) {
+		return errors.New("goredis: a shard of the Ring is down, or its shards have changed")
+	}
+	return nil
 }
