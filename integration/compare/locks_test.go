@@ -1,0 +1,159 @@
+//go:build unix
+
+package compare
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/bsm/redislock"
+	"github.com/go-redsync/redsync/v4"
+	redsyncpool "github.com/go-redsync/redsync/v4/redis/goredis/v9"
+	"github.com/redis/rueidis"
+	"github.com/redis/rueidis/rueidislock"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+const (
+	lease = 15 * time.Second
+	// The peers that poll do so far more often than their defaults or examples, which favours them.
+	poll = 5 * time.Millisecond
+)
+
+var background = context.Background()
+
+type locker func(name string, wait bool) (unlock func() error, err error)
+
+func (lock locker) cycle(name string) error {
+	unlock, err := lock(name, false)
+	if err != nil {
+		return err
+	}
+	return unlock()
+}
+
+func storeLocker(ctx context.Context, s *oncekey.Store) locker {
+	return func(name string, wait bool) (func() error, error) {
+		var o oncekey.LockOptions
+		if wait {
+			o.Wait = time.Minute
+		}
+		l, err := s.Lock(ctx, name, o)
+		return l.Unlock, err
+	}
+}
+
+var libraries = []struct {
+	name    string
+	connect func(b *testing.B, addr string) locker
+}{
+	{"oncekey", func(b *testing.B, addr string) locker { return storeLocker(background, redisStore(b, addr)) }},
+	{"oncekey, cancellable context", func(b *testing.B, addr string) locker { return storeLocker(b.Context(), redisStore(b, addr)) }},
+	{"rueidislock", func(b *testing.B, addr string) locker {
+		locks, err := rueidislock.NewLocker(rueidislock.LockerOption{
+			ClientOption: rueidis.ClientOption{InitAddress: []string{addr}}, KeyMajority: 1, NoLoopTracking: true, KeyValidity: lease,
+		})
+		must(b, err)
+		b.Cleanup(locks.Close)
+		return func(name string, wait bool) (func() error, error) {
+			acquire := locks.TryWithContext
+			if wait {
+				acquire = locks.WithContext
+			}
+			_, cancel, err := acquire(background, name)
+			return func() error { cancel(); return nil }, err
+		}
+	}},
+	{"redislock", func(b *testing.B, addr string) locker {
+		locks := redislock.New(testserver.RedisClient(b, addr))
+		return func(name string, wait bool) (func() error, error) {
+			var o *redislock.Options
+			if wait {
+				o = &redislock.Options{RetryStrategy: redislock.LinearBackoff(poll)}
+			}
+			l, err := locks.Obtain(background, name, lease, o)
+			return func() error { return l.Release(background) }, err
+		}
+	}},
+	{"redsync", func(b *testing.B, addr string) locker {
+		locks := redsync.New(redsyncpool.NewPool(testserver.RedisClient(b, addr)))
+		return func(name string, _ bool) (func() error, error) {
+			m := locks.NewMutex(name, redsync.WithExpiry(lease), redsync.WithTries(1e6), redsync.WithRetryDelay(poll))
+			return func() error { _, err := m.Unlock(); return err }, m.Lock()
+		}
+	}},
+}
+
+// limit has no token check, fence or renewal, and its client pipelines by itself.
+func limit(b *testing.B, addr string) contender {
+	c, err := rueidis.NewClient(rueidis.ClientOption{InitAddress: []string{addr}, DisableCache: true, PipelineMultiplex: -1})
+	must(b, err)
+	b.Cleanup(c.Close)
+	return contender{"limit: pipelined SET NX, DEL", func(key string) error {
+		if err := c.Do(background, c.B().Set().Key(key).Value("1").Nx().Px(lease).Build()).Error(); err != nil {
+			return err
+		}
+		return c.Do(background, c.B().Del().Key(key).Build()).Error()
+	}}
+}
+
+func BenchmarkLocks(b *testing.B) {
+	server := testserver.Redis(b)
+	var contenders []contender
+	for _, l := range libraries {
+		contenders = append(contenders, contender{l.name, l.connect(b, server.Addr).cycle})
+	}
+	contenders = append(contenders, limit(b, server.Addr))
+	callers := []int{1, 64, 512}
+	var rates [][]float64
+	for _, n := range callers {
+		rates = append(rates, interleaved(b, server.Admin, n, contenders))
+	}
+	rateTable("Lock cycles", contenders, callers, rates)
+	drawChart(b, contenders, callers, rates)
+}
+
+// Each holder makes one round trip, as work under a lock would at the least.
+func BenchmarkContention(b *testing.B) {
+	server := testserver.Redis(b)
+	type figures struct {
+		p50, p99, most []time.Duration
+		rate           []float64
+	}
+	all := make([]figures, len(libraries))
+	for range *rounds {
+		for i, l := range libraries {
+			lockers, name := []locker{l.connect(b, server.Addr), l.connect(b, server.Addr)}, freshKey()
+			waits, start := make([][]time.Duration, 64), time.Now()
+			together(b, len(waits), func(caller int) error {
+				for time.Since(start) < 2**period {
+					asked := time.Now()
+					unlock, err := lockers[caller%2](name, true)
+					if err != nil {
+						return err
+					}
+					waits[caller] = append(waits[caller], time.Since(asked))
+					server.Admin.Ping(background)
+					if err := unlock(); err != nil {
+						return err
+					}
+				}
+				return nil
+			})
+			w, f := slices.Concat(waits...), &all[i]
+			f.rate = append(f.rate, float64(len(w))/time.Since(start).Seconds())
+			f.p50, f.p99, f.most = append(f.p50, quantile(w, 0.5)), append(f.p99, quantile(w, 0.99)), append(f.most, slices.Max(w))
+		}
+	}
+	rows := []string{"One name, 64 callers in two clients\tcycles a second\tp50 wait\tp99\tlongest"}
+	for i, f := range all {
+		median := func(d []time.Duration) time.Duration { return quantile(d, 0.5).Round(100 * time.Microsecond) }
+		rows = append(rows, fmt.Sprintf("%s\t%.0f\t%v\t%v\t%v", libraries[i].name, quantile(f.rate, 0.5), median(f.p50), median(f.p99), median(f.most)))
+	}
+	table(rows...)
+}
