@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"sync/atomic"
-	"time"
 
 	"github.com/oncekey/oncekey/backend"
 )
@@ -59,8 +58,7 @@ func (b *Backend) do(ctx context.Context, c *call) error {
 	}
 
 	c.done = make(chan struct{})
-	timeout := time.NewTimer(backend.Timeout)
-	defer timeout.Stop()
+	timeout := b.timeouts.next().Done()
 	select {
 	case l.queue <- c:
 	default:
@@ -68,7 +66,7 @@ func (b *Backend) do(ctx context.Context, c *call) error {
 		case l.queue <- c:
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-timeout.C:
+		case <-timeout:
 			return errSilent
 		}
 	}
@@ -80,7 +78,7 @@ func (b *Backend) do(ctx context.Context, c *call) error {
 		return c.err
 	case <-ctx.Done():
 		err = ctx.Err()
-	case <-timeout.C:
+	case <-timeout:
 		err = errSilent
 	}
 	if c.state.Swap(abandoned) == answered {

@@ -7,7 +7,6 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/oncekey/oncekey/backend"
 	"github.com/oncekey/oncekey/scripts"
 )
 
@@ -61,10 +60,8 @@ func (c *command) MarshalBinary() ([]byte, error) {
 func (c *command) String() string { return c.channel }
 
 // exchange gives every call a reply or an error, as a rule in one round trip.
+// ctx ends go-redis's retries; its reads end by their own timeout.
 func (b *Backend) exchange(ctx context.Context, calls []*call) {
-	// This ends go-redis's retries. Its reads end by their own timeout.
-	ctx, cancel := context.WithTimeout(ctx, backend.Timeout)
-	defer cancel()
 	for withSource := false; len(calls) > 0; {
 		commands := b.group(calls)
 		for _, c := range commands {

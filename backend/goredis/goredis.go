@@ -51,10 +51,11 @@ type Backend struct {
 	loaded   [scriptCount]atomic.Bool
 	counters [fenceCounters]string
 
-	main    *node
-	shards  sync.Map     // address to *node
-	senders atomic.Int32 // the goroutines of all lanes
-	feeds   sync.Map     // a ring shard's *redis.Client, or nil for the whole client, to *waiting.Feed
+	timeouts timeouts
+	main     *node
+	shards   sync.Map     // address to *node
+	senders  atomic.Int32 // the goroutines of all lanes
+	feeds    sync.Map     // a ring shard's *redis.Client, or nil for the whole client, to *waiting.Feed
 
 	mu    sync.Mutex // guards users
 	users int

@@ -68,7 +68,7 @@ func (l *lane) sendAlone(ctx context.Context, c *call) bool {
 		l.senders--
 		l.startSender(l.maxSenders)
 	}()
-	l.backend.exchange(ctx, []*call{c})
+	l.backend.exchange(withValues{l.backend.timeouts.next(), ctx}, []*call{c})
 	return true
 }
 
@@ -113,7 +113,7 @@ func (l *lane) send() {
 		if batch = l.take(batch[:0]); len(batch) == 0 {
 			return
 		}
-		l.backend.exchange(context.Background(), batch)
+		l.backend.exchange(l.backend.timeouts.next(), batch)
 		for _, c := range batch {
 			l.answer(c)
 		}
