@@ -10,7 +10,6 @@ import (
 )
 
 const (
-	maxRenewers   = 1024
 	maxRenewPause = 250 * time.Millisecond
 	// maxLateGrants is how often a grant is asked for again when it arrives already expired.
 	maxLateGrants = 3
@@ -27,7 +26,7 @@ type holder interface {
 }
 
 // lease is a context that ends when the engine can no longer be trusted to keep
-// others out. It is driven by one timer and has no goroutine.
+// others out. It has no goroutine, and one timer unless it ends young.
 type lease struct {
 	context.Context
 	cancel context.CancelCauseFunc
@@ -38,7 +37,8 @@ type lease struct {
 
 	mu        sync.Mutex // guards the rest
 	end       time.Time
-	timer     *time.Timer
+	timer     *time.Timer // nil until it is armed
+	firstTick time.Time
 	finishing bool  // the holder is sending its last word
 	over      bool  // the timer has stopped for good
 	cause     error // why it was lost
@@ -49,22 +49,32 @@ func (l *lease) start(parent context.Context, sent time.Time) bool {
 	l.Context, l.cancel = context.WithCancelCause(parent)
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if !l.store.life.track(l) {
+	if !l.store.life.leases.add(l) {
 		l.cancel(errInterrupted)
 		return false
 	}
-	l.timer = time.AfterFunc(l.extend(sent), l.tick)
+	if l.firstTick = l.extend(sent); time.Until(l.firstTick) < 2*armEvery {
+		l.timer = time.AfterFunc(time.Until(l.firstTick), l.tick)
+	}
 	return true
 }
 
-// extend returns the time until the next tick.
-func (l *lease) extend(sent time.Time) time.Duration {
+func (l *lease) arm() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if !l.over && l.timer == nil {
+		l.timer = time.AfterFunc(time.Until(l.firstTick), l.tick)
+	}
+}
+
+// extend returns the time of the next tick.
+func (l *lease) extend(sent time.Time) time.Time {
 	l.end = sent.Add(l.valid)
 	if !l.limit.IsZero() && !l.end.Before(l.limit) {
 		l.end = l.limit
-		return time.Until(l.end)
+		return l.end
 	}
-	return time.Until(sent.Add(l.valid / 3))
+	return sent.Add(l.valid / 3)
 }
 
 // Err looks at the clock, because a process that wakes from a pause can get here
@@ -132,7 +142,7 @@ func (l *lease) renew() {
 		l.lose(ErrLeaseLost)
 	case l.expire() <= 0:
 	case err == nil:
-		l.reschedule(func() time.Duration { return l.extend(sent) })
+		l.reschedule(func() time.Duration { return time.Until(l.extend(sent)) })
 	default:
 		l.store.emit(l.holder.event(EventRenewalFailed, err))
 		l.reschedule(func() time.Duration { return min(l.valid/20, maxRenewPause, time.Until(l.end)) })
@@ -154,13 +164,15 @@ func (l *lease) stop(cause error) (ended, finishing bool) {
 	ended, finishing = !l.over, l.finishing
 	if ended {
 		l.over, l.cause = true, cause
-		l.timer.Stop()
+		if l.timer != nil {
+			l.timer.Stop()
+		}
 		// Under the mutex, so that whoever sees over also sees the context ended.
 		l.cancel(cause)
 	}
 	l.mu.Unlock()
 	if ended {
-		l.store.life.untrack(l)
+		l.store.life.leases.remove(l)
 	}
 	return ended, finishing
 }
@@ -173,39 +185,4 @@ func (l *lease) finish() error {
 	defer l.mu.Unlock()
 	l.finishing = true
 	return l.cause
-}
-
-// renewals runs due renewals on a bounded number of goroutines.
-type renewals struct {
-	mu      sync.Mutex // guards the rest
-	due     []*lease
-	workers int
-}
-
-func (r *renewals) add(l *lease) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.due = append(r.due, l)
-	if r.workers < maxRenewers && l.store.life.spawn(r.work) {
-		r.workers++
-	}
-}
-
-func (r *renewals) work() {
-	for l := r.next(); l != nil; l = r.next() {
-		l.renew()
-	}
-}
-
-func (r *renewals) next() *lease {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if len(r.due) == 0 {
-		r.due = nil
-		r.workers--
-		return nil
-	}
-	l := r.due[0]
-	r.due[0], r.due = nil, r.due[1:]
-	return l
 }

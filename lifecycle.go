@@ -3,8 +3,6 @@ package oncekey
 import (
 	"context"
 	"fmt"
-	"maps"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -23,20 +21,19 @@ type lifecycle struct {
 	drained  chan struct{}
 	closed   chan struct{}
 	tasks    sync.WaitGroup
+	leases   leaseSet
 	unheard  atomic.Pointer[error] // why the engine missed a last word while the store stopped
 	close    func() error
 
 	mu          sync.Mutex // guards the rest, and the closing of the channels
 	calls       int        // running calls and held locks
-	leases      map[*lease]struct{}
-	stopped     bool // background tasks have ended
+	stopped     bool       // background tasks have ended
 	closeEngine func()
 }
 
 func (lc *lifecycle) start(closeEngine func()) {
 	lc.ctx, lc.cancel = context.WithCancel(context.Background())
 	lc.refusing, lc.drained, lc.closed = make(chan struct{}), make(chan struct{}), make(chan struct{})
-	lc.leases = map[*lease]struct{}{}
 	lc.closeEngine = closeEngine
 	lc.close = sync.OnceValue(lc.stop)
 }
@@ -129,32 +126,15 @@ func (lc *lifecycle) owe(deliver func() error) {
 	}
 }
 
-func (lc *lifecycle) track(l *lease) bool {
-	lc.mu.Lock()
-	defer lc.mu.Unlock()
-	if isClosed(lc.closed) {
-		return false
-	}
-	lc.leases[l] = struct{}{}
-	return true
-}
-
-func (lc *lifecycle) untrack(l *lease) {
-	lc.mu.Lock()
-	defer lc.mu.Unlock()
-	delete(lc.leases, l)
-}
-
 func (lc *lifecycle) stop() error {
 	lc.refuse()
 	lc.mu.Lock()
 	close(lc.closed)
-	leases := slices.Collect(maps.Keys(lc.leases))
 	lc.mu.Unlock()
 
 	// Every context ends before the engine hears of any.
 	var owed []*lease
-	for _, l := range leases {
+	for _, l := range lc.leases.close() {
 		if l.lose(errInterrupted) {
 			owed = append(owed, l)
 		}

@@ -4,7 +4,8 @@
 -- ARGV[1]  the channel on which waiters are woken
 -- ARGV[2…] the arguments of each operation in turn
 -- Reply    an array with one reply or error for each operation. If it is
---          shorter than the batch, the rest was not run.
+--          shorter than the batch, the rest was not run. A batch of one may
+--          get a bare integer.
 
 local call, sub, format = redis.call, string.sub, string.format
 

@@ -2,7 +2,7 @@
 -- the holder's, and then those of the waiters in order of arrival.
 --
 -- Key        the lock. The batch's fence counters follow all the locks.
--- Arguments  token, lease (ms; negative to join the queue if the lock is held)
+-- Arguments  token, 'w' (join the queue if the lock is held) or 't' (try once) .. lease (ms)
 -- Replies    the fence, above 0         granted
 --            minus the time left (ms)   held by another
 
@@ -16,15 +16,11 @@ end
 
 local granted = false
 local replies = each(2, function(key, at)
-  local token, lease = ARGV[at + 1], ARGV[at + 2]
-  local waits = string.byte(lease) == 45 -- '-'
-  if waits then
-    lease = sub(lease, 2)
-  end
+  local token, lease = ARGV[at + 1], sub(ARGV[at + 2], 2)
   if not call('SET', key, token, 'NX', 'PX', lease) then
     local queue = call('GET', key)
     if sub(queue, 1, 16) ~= token then
-      if waits and not string.find(queue, token, 17, true) then
+      if sub(ARGV[at + 2], 1, 1) == 'w' and not string.find(queue, token, 17, true) then
         call('APPEND', key, token)
       end
       local left = call('PTTL', key)

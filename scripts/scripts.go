@@ -12,7 +12,9 @@ var files embed.FS
 func Source(name string) string {
 	parts := []string{"batch", "record", name}
 	switch name {
-	case "lock", "renew_lock", "unlock":
+	case "lock", "unlock":
+		parts = []string{name + "_alone", "batch", name}
+	case "renew_lock":
 		parts = []string{"batch", name}
 	case "check":
 		parts = []string{name}

@@ -45,7 +45,7 @@ type command struct {
 	calls []*call
 	cmd   *redis.Cmd
 
-	channel string
+	channel []byte
 	writes  atomic.Int32
 }
 
@@ -53,11 +53,11 @@ type command struct {
 // often go-redis writes it: nothing else tells of a silent re-send.
 func (c *command) MarshalBinary() ([]byte, error) {
 	c.writes.Add(1)
-	return []byte(c.channel), nil
+	return c.channel, nil
 }
 
 // String is what tracing hooks print for the argument.
-func (c *command) String() string { return c.channel }
+func (c *command) String() string { return string(c.channel) }
 
 // exchange gives every call a reply or an error, as a rule in one round trip.
 // ctx ends go-redis's retries; its reads end by their own timeout.
@@ -70,7 +70,7 @@ func (b *Backend) exchange(ctx context.Context, calls []*call) {
 		b.roundTrip(ctx, commands)
 		calls, withSource = nil, false
 		for _, c := range commands {
-			withSource = withSource || redis.HasErrorPrefix(c.cmd.Err(), "NOSCRIPT")
+			withSource = withSource || c.cmd.Err() != nil && redis.HasErrorPrefix(c.cmd.Err(), "NOSCRIPT")
 			calls = append(calls, b.distribute(c)...)
 		}
 	}
@@ -83,7 +83,8 @@ func (b *Backend) roundTrip(ctx context.Context, commands []*command) {
 	}
 	// Even for one command: pipelines have a pool of their own, which the
 	// application's blocking commands can't fill.
-	pipe := b.client.Pipeline()
+	pipe := b.pipelines.Get().(redis.Pipeliner)
+	defer b.pipelines.Put(pipe)
 	for _, c := range commands {
 		_ = pipe.Process(ctx, c.cmd) // only queues it
 	}
@@ -142,7 +143,7 @@ func (b *Backend) build(ctx context.Context, c *command, withSource bool) {
 		}
 	}
 	args[2], args[3] = len(args)-3, first.key // go-redis routes by this one, and wants a plain string
-	c.channel = b.channel
+	c.channel = b.channelBytes
 	args = append(args, c)
 	for _, op := range c.calls {
 		args = append(args, op.args[:op.width]...)
@@ -158,7 +159,11 @@ func (b *Backend) distribute(c *command) []*call {
 			op.resent = true
 		}
 	}
-	replies, err := c.cmd.Slice()
+	reply, err := c.cmd.Result()
+	replies, isArray := reply.([]any)
+	if !isArray && len(c.calls) == 1 {
+		replies = []any{reply}
+	}
 	switch {
 	case err == nil && (len(replies) == 0 || len(replies) > len(c.calls)):
 		err = fmt.Errorf("goredis: %d replies to %d calls", len(replies), len(c.calls))

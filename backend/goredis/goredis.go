@@ -38,10 +38,11 @@ type Options struct {
 
 // Backend is an engine on Redis. It never closes its client.
 type Backend struct {
-	client   redis.UniversalClient
-	prefix   string
-	channel  string
-	replicas int
+	client       redis.UniversalClient
+	prefix       string
+	channel      string
+	channelBytes []byte
+	replicas     int
 
 	// inline says that the client's own timeouts bound a call, so that a caller
 	// who can't be cancelled may send its own.
@@ -51,11 +52,12 @@ type Backend struct {
 	loaded   [scriptCount]atomic.Bool
 	counters [fenceCounters]string
 
-	timeouts timeouts
-	main     *node
-	shards   sync.Map     // address to *node
-	senders  atomic.Int32 // the goroutines of all lanes
-	feeds    sync.Map     // a ring shard's *redis.Client, or nil for the whole client, to *waiting.Feed
+	timeouts  timeouts
+	pipelines sync.Pool // of redis.Pipeliner
+	main      *node
+	shards    sync.Map     // address to *node
+	senders   atomic.Int32 // the goroutines of all lanes
+	feeds     sync.Map     // a ring shard's *redis.Client, or nil for the whole client, to *waiting.Feed
 
 	mu    sync.Mutex // guards users
 	users int
@@ -70,6 +72,8 @@ func New(c redis.UniversalClient, o Options) *Backend {
 	}
 	b := &Backend{client: c, prefix: cmp.Or(o.Prefix, "oncekey:"), replicas: max(o.Replicas, 0)}
 	b.channel = b.prefix + "wake"
+	b.channelBytes = []byte(b.channel)
+	b.pipelines.New = func() any { return c.Pipeline() }
 	for i := range b.counters {
 		b.counters[i] = fmt.Sprintf("%sf:%s", b.prefix, slotTags[i])
 	}

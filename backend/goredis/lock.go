@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"time"
 
 	"github.com/oncekey/oncekey/backend"
@@ -29,13 +30,14 @@ func (b *Backend) lockKey(name backend.Digest) string {
 
 // Lock implements [backend.Backend].
 func (b *Backend) Lock(ctx context.Context, r backend.LockRequest) (backend.Grant, error) {
-	key, token, lease := b.lockKey(r.Name), r.Token, millis(r.Lease)+1 // Redis cuts its clock to the millisecond
+	key, token, terms := b.lockKey(r.Name), r.Token, append(make([]byte, 0, 16), 't')
 	if r.Wait > 0 {
-		lease = -lease
+		terms[0] = 'w'
 	}
+	terms = strconv.AppendInt(terms, millis(r.Lease)+1, 10) // Redis cuts its clock to the millisecond
 	feed := b.feed(key)
 	return feed.Lock(ctx, r, func() (backend.Grant, time.Duration, error) {
-		op := newCall(lockScript, key, token[:], lease)
+		op := newCall(lockScript, key, token[:], terms)
 		op.counter = counterOf(r.Name)
 		op.undo = func() *call { return newCall(unlockScript, key, token[:]) }
 		sent := time.Now()
