@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/internal/attempt"
 )
 
 // watchPause keeps waiters from spinning on an engine that can claim but not wait.
@@ -54,12 +55,13 @@ func (r *run) claim(ctx context.Context) (stored []byte, err error) {
 	}
 }
 
-func (r *run) begin(ctx context.Context, attempt int, sent time.Time) error {
+func (r *run) begin(ctx context.Context, number int, sent time.Time) error {
 	if err := ctx.Err(); err != nil {
 		return r.abandon(ctx, false, err)
 	}
-	r.info.Number = attempt
-	if !r.start(ctx, sent) {
+	r.info.Number = number
+	r.parent = attempt.Parent(ctx)
+	if !r.start(r.parent, sent) {
 		return r.abandon(ctx, false, ErrClosed)
 	}
 	return nil

@@ -105,7 +105,7 @@ func Do[T any](ctx context.Context, s *Store, r Request, work func(context.Conte
 			s.emit(run.event(EventReplay, nil))
 		}
 	default:
-		res.StoreErr, err = run.execute(ctx,
+		res.StoreErr, err = run.execute(
 			func(ctx context.Context) (err error) { res.Value, err = work(ctx); return err },
 			func() ([]byte, error) { return result.Encode(&res.Value, s.codec.maxResult) })
 	}

@@ -24,6 +24,7 @@ var (
 // run is one call of Do. Once its lease has started, it is the work's context.
 type run struct {
 	lease
+	parent  context.Context // of the lease, which may have ended before it
 	request Request
 	claimed backend.Claim
 	info    attempt.Info
@@ -72,12 +73,12 @@ func (r *run) Value(key any) any {
 }
 
 // execute runs the work under the lease and records its outcome.
-func (r *run) execute(ctx context.Context, work func(context.Context) error, encode func() ([]byte, error)) (storeErr, err error) {
+func (r *run) execute(work func(context.Context) error, encode func() ([]byte, error)) (storeErr, err error) {
 	start, workErr := time.Now(), errPanicked
 	// Deferred and never recovered, so that a panic or Goexit goes on unchanged.
 	defer func() {
 		took := time.Since(start)
-		storeErr, err = r.conclude(ctx, workErr, encode)
+		storeErr, err = r.conclude(r.parent, workErr, encode)
 		r.stop(nil)
 		e := r.event(EventRun, err)
 		e.Outcome, e.Duration = r.outcome, took

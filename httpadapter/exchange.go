@@ -28,7 +28,6 @@ type exchange struct {
 	loan    loan
 	request oncekey.Request
 
-	detach   func() bool // keeps the request's context from ending the work's; false if too late
 	ran      bool
 	verdict  error // what the work returned to Do
 	recorder recorder
@@ -48,16 +47,8 @@ func (x *exchange) protect() {
 	// The request's end stops a claim or a wait, but not a handler that has started.
 	// An outer exchange has already seen to that, and its end must get through.
 	ctx := x.r.Context()
-	if x.outer == nil && ctx.Done() != nil {
-		if err := ctx.Err(); err != nil {
-			x.refuse(unavailable.because(err))
-			return
-		}
-		detached, cancel := context.WithCancel(context.WithoutCancel(ctx))
-		defer cancel()
-		x.detach = context.AfterFunc(ctx, cancel)
-		defer x.detach()
-		ctx = detached
+	if x.outer == nil {
+		ctx = attempt.Detach(ctx)
 	}
 
 	returned := false
@@ -79,8 +70,6 @@ func (x *exchange) protect() {
 			return
 		}
 		stored.replay(x.w, x.r)
-	case errors.Is(err, x.verdict): // the key was ours, but the request had ended
-		x.refuse(unavailable.because(err))
 	case x.m.FailOpen && result.Attempt == 0 && errors.Is(err, oncekey.ErrUnavailable) &&
 		!errors.Is(err, oncekey.ErrClosed) && x.r.Context().Err() == nil:
 		x.passThrough()
@@ -91,10 +80,6 @@ func (x *exchange) protect() {
 
 // run is the work that Do protects.
 func (x *exchange) run(ctx context.Context) (stored []byte, _ error) {
-	if x.detach != nil && !x.detach() {
-		x.verdict = x.r.Context().Err()
-		return nil, oncekey.NoEffect(x.verdict)
-	}
 	ctx, cancel := context.WithTimeout(context.WithValue(ctx, exchangeKey{}, x), x.m.Timeout)
 	defer cancel()
 

@@ -54,6 +54,20 @@ type Info struct {
 // ContextKey is the key under which a context holds its *Info.
 type ContextKey struct{}
 
+// Detach returns a context for one call of Do. Its end stops the claim or a wait,
+// but neither work that has started nor the recording of its outcome.
+func Detach(ctx context.Context) context.Context { return &detached{ctx} }
+
+type detached struct{ context.Context }
+
+// Parent returns the context that the work's derives from.
+func Parent(ctx context.Context) context.Context {
+	if d, ok := ctx.(*detached); ok {
+		return context.WithoutCancel(d.Context)
+	}
+	return ctx
+}
+
 // From returns the innermost attempt of ctx, or nil.
 func From(ctx context.Context) *Info {
 	a, _ := ctx.Value(ContextKey{}).(*Info)
