@@ -8,7 +8,7 @@ local key, failures = KEYS[1], {}
 for _, command in ipairs({
   { 'MSET', key, '' }, { 'APPEND', key, '' }, { 'PERSIST', key }, { 'SET', key, '', 'PX', 60000 },
   { 'PEXPIRE', key, 60000 }, { 'GET', key }, { 'MGET', key }, { 'GETRANGE', key, 0, 0 }, { 'PTTL', key },
-  { 'DEL', key }, { 'TIME' }, { 'PUBLISH', ARGV[1], '' },
+  { 'EXISTS', key }, { 'DEL', key }, { 'TIME' }, { 'PUBLISH', ARGV[1], '' },
 }) do
   local reply = redis.pcall(unpack(command))
   if type(reply) == 'table' and reply.err then

@@ -7,8 +7,12 @@
 --            value                     completed, or else damaged
 --            {lease left (ms), value}  in progress
 
+-- As a rule every key of a batch is new, and one call can tell.
+local all_new, claimed = #KEYS > 2 and call('EXISTS', unpack(KEYS)) == 0, {}
+
 return each(4, function(key, at)
-  local value = read(key)
+  local value = (not all_new or claimed[key]) and read(key)
+  claimed[key] = true
   local token, terms = sub(ARGV[at + 1], 1, 16), sub(ARGV[at + 1], 17, 33)
   local mode, attempt = 'r', 1
   if value then

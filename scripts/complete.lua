@@ -5,16 +5,18 @@
 -- Replies    1  stored, now or by an earlier copy of this command
 --            0  the token doesn't own the key
 
-return each(2, function(key, at)
-  local completed = ARGV[at + 1]
-  local head = sub(read(key) or '', 1, 19)
+-- Only a copy of the same command can change one of these records during the batch.
+local before = call('MGET', unpack(KEYS))
+
+return each(2, function(key, at, i)
+  local completed, head = ARGV[at + 1], before[i] or ''
   if sub(head, 3, 18) ~= sub(completed, 3, 18) then
     return 0
   elseif sub(head, 1, 2) == COMPLETED then
     touch(key)
   else
     overwrite(key, completed, ARGV[at + 2])
-    wake_waiters(key, sub(head, 19))
+    wake_waiters(key, sub(head, 19, 19))
   end
   return 1
 end)

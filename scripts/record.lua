@@ -35,8 +35,12 @@ local function parse(value)
   }
 end
 
+local last_end, last_attempt, digits -- formatting is slow, and a batch's numbers repeat
 local function build(token, mode, terms, lease_end, attempt, data)
-  local value = IN_PROGRESS .. token .. mode .. terms .. format('%013d%010d', lease_end, attempt) .. data
+  if lease_end ~= last_end or attempt ~= last_attempt then
+    last_end, last_attempt, digits = lease_end, attempt, format('%013d%010d', lease_end, attempt)
+  end
+  local value = IN_PROGRESS .. token .. mode .. terms .. digits .. data
   return value .. sub(redis.sha1hex(value), 1, 8)
 end
 
