@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -168,7 +169,7 @@ func TestShutdownWaitsToUndoACancelledLock(t *testing.T) {
 	_, err := p.store.Lock(ctx, "name", oncekey.LockOptions{})
 	is(t, err, context.Canceled)
 	is(t, p.store.Shutdown(t.Context()), nil)
-	if keys := p.admin.Keys(t.Context(), lockKeys).Val(); p.calls(t, "set") != 1 || len(keys) > 0 {
-		t.Errorf("after %d grants, %q is left", p.calls(t, "set"), keys)
+	if keys := p.admin.Keys(t.Context(), "*").Val(); len(keys) != 1 || !strings.HasPrefix(keys[0], "oncekey:f:") {
+		t.Errorf("%q is left, want only the fence counter of the undone grant", keys)
 	}
 }
