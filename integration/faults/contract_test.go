@@ -10,6 +10,7 @@ import (
 	"net"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -24,6 +25,7 @@ type target struct {
 	Addrs    []string
 	Sentinel bool
 	Via      map[string]string // a server's address to its proxy's
+	Timeout  time.Duration     // of a read; 0 is the client's default
 }
 
 func targetOf(g *testserver.Group) target {
@@ -31,7 +33,7 @@ func targetOf(g *testserver.Group) target {
 }
 
 func (to target) client() redis.UniversalClient {
-	o := &redis.UniversalOptions{Addrs: to.Addrs, Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
+	o := &redis.UniversalOptions{Addrs: to.Addrs, ReadTimeout: to.Timeout, Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
 		if proxy, ok := to.Via[addr]; ok {
 			addr = proxy
 		}

@@ -1,0 +1,153 @@
+//go:build unix
+
+package faults
+
+import (
+	"math/rand/v2"
+	"net"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+// fault does its harm, and returns when the servers are whole again.
+type fault struct {
+	name   string
+	inject func(*trial)
+}
+
+var (
+	stopClient = fault{"SIGSTOP", func(tr *trial) {
+		p := pick(tr, tr.clients)
+		must(tr.t, p.Signal(syscall.SIGSTOP))
+		time.Sleep(2 * lease)
+		must(tr.t, p.Signal(syscall.SIGCONT))
+	}}
+	failover = fault{"failover", (*trial).failOver}
+	migrate  = fault{"slot migration", (*trial).migrateSlots}
+
+	anywhere = []fault{
+		stopClient,
+		failover,
+		{"SIGKILL", func(tr *trial) {
+			i := tr.rng.IntN(len(tr.clients))
+			tr.killClient(i)
+			tr.clients[i] = tr.startClient()
+		}},
+		{"dropped replies", func(tr *trial) { tr.disturb(true, func() testserver.Verdict { return testserver.Swallow }) }},
+		{"cut replies", func(tr *trial) { tr.disturb(true, func() testserver.Verdict { return testserver.Cut }) }},
+		{"late replies", func(tr *trial) { tr.disturb(true, delay) }},
+		{"late requests", func(tr *trial) { tr.disturb(false, delay) }},
+		{"SCRIPT FLUSH", func(tr *trial) { tr.tellMasters("script", "flush") }},
+		{"dropped subscriptions", func(tr *trial) { tr.tellMasters("client", "kill", "type", "pubsub") }},
+		{"restart", func(tr *trial) {
+			pick(tr, tr.group.Masters()).Restart()
+			tr.group.AwaitHealth(tr.t)
+		}},
+	}
+)
+
+func pick[T any](tr *trial, from []T) T { return from[tr.rng.IntN(len(from))] }
+
+// delay often outlasts the client's timeout, so that a command arrives after its re-sent copy.
+func delay() testserver.Verdict {
+	time.Sleep(rand.N(2 * lease))
+	return testserver.Pass
+}
+
+// disturb harms one in twenty replies, or requests, for a while.
+func (tr *trial) disturb(replies bool, harm func() testserver.Verdict) {
+	var mu sync.Mutex // guards rng
+	rng := rand.New(rand.NewPCG(tr.rng.Uint64(), 0))
+	for _, p := range tr.proxies {
+		p.SetRule(func(_, reply []byte) testserver.Verdict {
+			mu.Lock()
+			spared := rng.IntN(20) > 0
+			mu.Unlock()
+			if spared || replies != (reply != nil) {
+				return testserver.Pass
+			}
+			return harm()
+		})
+		defer p.SetRule(nil)
+	}
+	time.Sleep(lease / 2)
+}
+
+func (tr *trial) tellMasters(command ...any) {
+	for _, m := range tr.group.Masters() {
+		must(tr.t, m.Admin.Do(tr.t.Context(), command...).Err())
+	}
+}
+
+// lag is how long a master goes on alone before it dies.
+const lag = 500 * time.Millisecond
+
+func (tr *trial) failOver() {
+	t := tr.t
+	tr.group.AwaitHealth(t)
+	master := pick(tr, tr.group.Masters())
+	replica := tr.group.ReplicaOf(master)
+	must(t, replica.Signal(syscall.SIGSTOP))
+	must(t, master.Admin.Do(t.Context(), "client", "kill", "type", "replica").Err())
+	time.Sleep(lag)
+	master.Kill()
+	must(t, replica.Signal(syscall.SIGCONT))
+	testserver.Eventually(t, "the replica is promoted", func() bool { return replica.Info("role") == "master" })
+	master.Restart()
+	if tr.group.Sentinels != nil {
+		master.Follow(replica.Addr) // the sentinels would take ten seconds
+	}
+	tr.group.AwaitHealth(t)
+}
+
+// migrateSlots moves 500 slots, and those of the locks, and lingers with half of them empty.
+func (tr *trial) migrateSlots() {
+	t, ctx := tr.t, tr.t.Context()
+	masters := tr.group.Masters()
+	tr.rng.Shuffle(len(masters), func(i, j int) { masters[i], masters[j] = masters[j], masters[i] })
+	from, to := masters[0], masters[1]
+	fromID, toID := from.ID(), to.ID()
+	var slots []int
+	for _, r := range from.Admin.ClusterSlots(ctx).Val() {
+		for slot := r.Start; r.Nodes[0].ID == fromID && slot <= r.End; slot++ {
+			slots = append(slots, slot)
+		}
+	}
+	slots = slots[:min(500, len(slots)/2)]
+	for _, counter := range from.Admin.Keys(ctx, "oncekey:f:*").Val() {
+		if slot := int(from.Admin.ClusterKeySlot(ctx, counter).Val()); !slices.Contains(slots, slot) {
+			slots = append(slots, slot)
+		}
+	}
+	tr.rng.Shuffle(len(slots), func(i, j int) { slots[i], slots[j] = slots[j], slots[i] })
+	set := func(on *testserver.RedisServer, state, id string) {
+		pipe := on.Admin.Pipeline()
+		for _, slot := range slots {
+			pipe.Do(ctx, "cluster", "setslot", slot, state, id)
+		}
+		_, err := pipe.Exec(ctx)
+		must(t, err)
+	}
+	set(to, "importing", fromID)
+	set(from, "migrating", toID)
+	host, port, err := net.SplitHostPort(to.Addr)
+	must(t, err)
+	for i, slot := range slots {
+		if i == len(slots)/2 {
+			time.Sleep(lease / 2)
+		}
+		keys, err := from.Admin.ClusterGetKeysInSlot(ctx, slot, 1000).Result()
+		must(t, err)
+		for _, key := range keys {
+			must(t, from.Admin.Migrate(ctx, host, port, key, 0, 5*time.Second).Err())
+		}
+	}
+	for _, m := range []*testserver.RedisServer{to, from, masters[2]} {
+		set(m, "node", toID)
+	}
+	tr.group.AwaitHealth(t)
+}

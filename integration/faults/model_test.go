@@ -1,0 +1,131 @@
+//go:build unix
+
+package faults
+
+import (
+	"cmp"
+	"maps"
+	"math"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/anishathalye/porcupine"
+)
+
+// record is the model of one key. It allows a take-over at any time, and claims
+// that it never hears of, because their callers had gone.
+type record struct {
+	owner   string
+	attempt int
+	done    bool
+}
+
+func (r record) step(e entry) (legal bool, next record) {
+	owns := r.owner == e.Call && !r.done
+	switch e.Kind {
+	case claimed:
+		return !r.done && e.Attempt > r.attempt && (e.Attempt == 1 || !e.AtMostOnce), record{owner: e.Call, attempt: e.Attempt}
+	case noEffect:
+		if owns && r.attempt == 1 {
+			r = record{}
+		}
+		return true, r
+	case stored, returned:
+		r.done = r.done || owns
+		return owns || e.Kind == returned, r
+	case replayed:
+		return r.done && r.owner == e.Value, r
+	case refused:
+		return !r.done, r
+	}
+	return e.Kind == stale, r
+}
+
+var recordModel = porcupine.Model{
+	Init: func() any { return record{} },
+	Step: func(state, input, _ any) (bool, any) { return state.(record).step(input.(entry)) },
+}
+
+// violations returns the keys and lock names whose history breaks a promise, with that history.
+func violations(t *testing.T, history []entry) map[string][]entry {
+	byKey := map[string][]entry{}
+	for _, e := range history {
+		if e.Kind != failed {
+			byKey[e.Key] = append(byKey[e.Key], e)
+		}
+	}
+	maps.DeleteFunc(byKey, func(key string, entries []entry) bool {
+		slices.SortStableFunc(entries, func(a, b entry) int { return cmp.Compare(a.From, b.From) })
+		verdict := porcupine.CheckOperationsTimeout(recordModel, operations(entries), time.Minute)
+		if verdict == porcupine.Unknown {
+			t.Fatalf("the %d entries of %q are too many to check", len(entries), key)
+		}
+		return verdict == porcupine.Ok && oneHolderAtATime(entries)
+	})
+	return byKey
+}
+
+func operations(entries []entry) (ops []porcupine.Operation) {
+	for _, e := range entries {
+		answered := func(other entry) bool { return other.Call == e.Call && (other.Kind == stored || other.Kind == stale) }
+		if e.Kind == held || e.Kind == returned && slices.ContainsFunc(entries, answered) {
+			continue
+		}
+		if e.Kind == returned {
+			e.To = math.MaxInt64 // its completion may arrive at any time, or never
+		}
+		ops = append(ops, porcupine.Operation{Input: e, Call: e.From, Return: e.To})
+	}
+	return ops
+}
+
+// oneHolderAtATime needs no search, since a hold is known to the instant. entries are sorted.
+func oneHolderAtATime(entries []entry) bool {
+	var last entry
+	for _, e := range entries {
+		if e.Kind != held {
+			continue
+		}
+		if e.Call != last.Call && (e.From <= last.To || e.Fence != 0 && e.Fence <= last.Fence) {
+			return false
+		}
+		last = e
+	}
+	return true
+}
+
+func TestCheckerKnowsEachViolation(t *testing.T) {
+	claim := func(call string, attempt int) entry { return entry{Kind: claimed, Call: call, Attempt: attempt} }
+	did := func(kind, call string) entry { return entry{Kind: kind, Call: call} }
+	replay := func(value string) entry { return entry{Kind: replayed, Value: value} }
+	for name, c := range map[string]struct {
+		legal   bool
+		entries []entry
+	}{
+		"a take-over":                {true, []entry{claim("a", 1), claim("b", 2), did(stored, "b"), did(stale, "a"), replay("b")}},
+		"a retry after no effect":    {true, []entry{claim("a", 1), did(noEffect, "a"), claim("b", 1)}},
+		"an unheard completion":      {true, []entry{claim("a", 1), did(returned, "a"), did(refused, "b"), replay("a")}},
+		"a lost completion":          {true, []entry{claim("a", 1), did(returned, "a"), claim("b", 2)}},
+		"a second run":               {false, []entry{claim("a", 1), did(stored, "a"), claim("b", 2)}},
+		"a run after a replay":       {false, []entry{claim("a", 1), did(returned, "a"), replay("a"), claim("b", 2)}},
+		"a changed result":           {false, []entry{claim("a", 1), did(stored, "a"), replay("b")}},
+		"a stale owner's result":     {false, []entry{claim("a", 1), claim("b", 2), did(stored, "a")}},
+		"a refused result replayed":  {false, []entry{claim("a", 1), did(returned, "a"), did(stale, "a"), replay("a")}},
+		"forgotten doubt":            {false, []entry{claim("a", 1), claim("b", 2), did(noEffect, "b"), claim("c", 1)}},
+		"a second effect":            {false, []entry{claim("a", 1), {Kind: claimed, Call: "b", Attempt: 2, AtMostOnce: true}}},
+		"a refusal after completion": {false, []entry{claim("a", 1), did(stored, "a"), did(refused, "b")}},
+		"an inexcusable error":       {false, []entry{did(wrong, "a")}},
+		"two holders":                {false, []entry{{Kind: held, Call: "a", To: 100}, did(held, "b")}},
+		"a fence that didn't rise":   {false, []entry{{Kind: held, Call: "a", Fence: 7}, {Kind: held, Call: "b", Fence: 7}}},
+	} {
+		for i := range c.entries {
+			e := &c.entries[i]
+			e.From = int64(i + 1)
+			e.To = max(e.To, e.From)
+		}
+		if legal := len(violations(t, c.entries)) == 0; legal != c.legal {
+			t.Errorf("%s: legal is %v", name, legal)
+		}
+	}
+}
