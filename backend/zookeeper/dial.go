@@ -12,7 +12,7 @@ const handshakeTimeout = 2 * time.Second
 
 func (s *session) dial(network, addr string, timeout time.Duration) (net.Conn, error) {
 	c, err := net.DialTimeout(network, addr, timeout)
-	if err != nil {
+	if s.dialErr.Store(&err); err != nil {
 		return nil, err
 	}
 	return &handshakeConn{Conn: c, granted: &s.timeout}, nil

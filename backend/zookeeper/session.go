@@ -33,7 +33,8 @@ type session struct {
 	conn     *zk.Conn
 	events   <-chan zk.Event // closed when the client has stopped
 	root     string
-	timeout  atomic.Int64 // as granted, in milliseconds
+	timeout  atomic.Int64          // as granted, in milliseconds
+	dialErr  atomic.Pointer[error] // of the latest try; the client only logs it
 	inFlight chan struct{}
 
 	cancel  context.CancelFunc
@@ -90,10 +91,17 @@ func ask[T any](ctx context.Context, s *session, exchange func(context.Context) 
 	}()
 	select {
 	case err := <-result:
-		return value, err
+		return value, s.explain(err)
 	case <-ctx.Done():
-		return none, context.Cause(ctx)
+		return none, s.explain(context.Cause(ctx))
 	}
+}
+
+func (s *session) explain(err error) error {
+	if why := s.dialErr.Load(); why != nil && *why != nil && (errors.Is(err, errSilent) || disconnected(err)) {
+		return fmt.Errorf("%w: %w", err, *why)
+	}
+	return err
 }
 
 func disconnected(err error) bool {
