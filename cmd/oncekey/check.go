@@ -1,0 +1,45 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+)
+
+type checkCmd struct{ format }
+
+type finding struct {
+	Server  string `json:"server,omitzero"`
+	Subject string `json:"subject"`
+	Problem string `json:"problem"`
+	Remedy  string `json:"remedy"`
+}
+
+func (f finding) cells() []string {
+	return []string{cmp.Or(f.Server, "-"), f.Subject, invisible.ReplaceAllString(f.Problem+" "+f.Remedy, " ")}
+}
+
+func (c *checkCmd) Run(ctx context.Context, u storeURL) error {
+	return u.operate(ctx, func(s *store) error {
+		if s.engine.check == nil {
+			if err := s.probe(ctx); err != nil {
+				return err
+			}
+			c.remark("The store answers. Only Redis has settings that are checked.")
+			return nil
+		}
+		findings, err := s.engine.check(ctx)
+		var rows []finding
+		for _, f := range findings {
+			rows = append(rows, finding(f))
+		}
+		if err := cmp.Or(printRows(c.format, "SERVER\tSUBJECT\tPROBLEM AND REMEDY", rows...), err); err != nil {
+			return err
+		}
+		if len(rows) > 0 {
+			return exitError{fmt.Errorf("things to mend: %d", len(rows)), exitFindings}
+		}
+		c.remark("Nothing to mend.")
+		return nil
+	})
+}

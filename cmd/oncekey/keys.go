@@ -1,0 +1,211 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/alecthomas/kong"
+
+	"github.com/oncekey/oncekey"
+)
+
+// text is an argument byte for byte. kong would replace what isn't UTF-8.
+type text string
+
+func (t *text) Decode(ctx *kong.DecodeContext) error {
+	token, err := ctx.Scan.PopValue("text")
+	*t = text(token.String())
+	return err
+}
+
+type keyArgs struct {
+	format
+	Scope text `arg:"" help:"Whose key it is; '' for none."`
+	Key   text `arg:"" help:"The key. Put -- before the scope if either starts with a dash."`
+}
+
+type status struct {
+	Scope      string        `json:"scope"`
+	Key        string        `json:"key"`
+	State      oncekey.State `json:"state"`
+	Attempt    int           `json:"attempt"`
+	AtMostOnce bool          `json:"at_most_once"`
+	Started    time.Time     `json:"started,omitzero"`
+	LeaseEnds  time.Time     `json:"lease_ends,omitzero"`
+	Completed  time.Time     `json:"completed,omitzero"`
+	Expires    time.Time     `json:"expires,omitzero"`
+	Size       int           `json:"size"`
+}
+
+const statusHeader = "SCOPE\tKEY\tSTATE\tATTEMPT\tSINCE\tEXPIRES\tNOTE"
+
+func (s status) cells() []string {
+	note := "-"
+	switch {
+	case s.State == oncekey.StateCompleted && s.Size > 0:
+		note = fmt.Sprintf("result of %d bytes", s.Size)
+	case s.State == oncekey.StateCompleted:
+		note = "no result"
+	case s.State == oncekey.StateInProgress:
+		note = "lease ends " + timeCell(s.LeaseEnds)
+	case s.State == oncekey.StateInterrupted && s.AtMostOnce:
+		note = "repeats are refused"
+	case s.State == oncekey.StateInterrupted:
+		note = "a repeat runs again"
+	}
+	return []string{quoted(s.Scope), quoted(s.Key), string(s.State), strconv.Itoa(s.Attempt), timeCell(cmp.Or(s.Started, s.Completed)), timeCell(s.Expires), note}
+}
+
+func (u storeURL) operate(ctx context.Context, do func(*store) error) error {
+	s, err := u.open(ctx, toOperate, oncekey.Options{})
+	if err != nil {
+		return err
+	}
+	defer s.close()
+	return do(s)
+}
+
+func (k keyArgs) inspect(ctx context.Context, s *store) (status, error) {
+	st, err := s.Inspect(ctx, string(k.Scope), string(k.Key))
+	switch {
+	case st.State == oncekey.StateAbsent:
+		err = exitError{fmt.Errorf("the scope %s has no key %s", quoted(st.Scope), quoted(st.Key)), exitAbsent}
+	case err != nil && !errors.Is(err, oncekey.ErrUnavailable) && !errors.Is(err, oncekey.ErrUnreadable):
+		err = usage(err)
+	}
+	return status(st), err
+}
+
+// show prints an absent key too.
+func (k keyArgs) show(ctx context.Context, s *store) (status, error) {
+	st, err := k.inspect(ctx, s)
+	if st.State == "" {
+		return st, err
+	}
+	return st, cmp.Or(printRows(k.format, statusHeader, st), err)
+}
+
+type inspectCmd struct{ keyArgs }
+
+func (c *inspectCmd) Run(ctx context.Context, u storeURL) error {
+	return u.operate(ctx, func(s *store) error {
+		_, err := c.show(ctx, s)
+		return err
+	})
+}
+
+type interruptedCmd struct{ format }
+
+func (c *interruptedCmd) Run(ctx context.Context, u storeURL) error {
+	return u.operate(ctx, func(s *store) (failure error) {
+		var found []status
+		unreadable := 0
+		for st, err := range s.Interrupted(ctx) {
+			switch {
+			case errors.Is(err, oncekey.ErrUnreadable):
+				unreadable++
+				failure = fmt.Errorf("records that can't be listed: %d; the last: %w", unreadable, err)
+			case err != nil:
+				failure = fmt.Errorf("the list is incomplete: %w", err)
+			default:
+				found = append(found, status(st))
+			}
+		}
+		slices.SortFunc(found, func(a, b status) int { return a.Started.Compare(b.Started) })
+		if err := cmp.Or(printRows(c.format, statusHeader, found...), failure); err != nil {
+			return err
+		}
+		if len(found) > 0 {
+			return exitError{fmt.Errorf("keys with an unknown outcome: %d", len(found)), exitFindings}
+		}
+		c.remark("No key is interrupted.")
+		return nil
+	})
+}
+
+type mendArgs struct {
+	keyArgs
+	confirmation
+}
+
+// mend changes only the record that the operator was asked about.
+func (c mendArgs) mend(ctx context.Context, s *store, seen status, question string, change func(ctx context.Context, scope, key string) error) error {
+	if seen.State == oncekey.StateInProgress {
+		return oncekey.ErrInProgress
+	}
+	if err := c.confirm(fmt.Sprintf("The key %s of the scope %s is %s. %s", quoted(seen.Key), quoted(seen.Scope), cmp.Or(seen.State, "unreadable"), question)); err != nil {
+		return err
+	}
+	switch now, err := c.inspect(ctx, s); {
+	case errors.Is(err, oncekey.ErrUnavailable):
+		return err
+	case now.State != seen.State || now.Attempt != seen.Attempt || !now.Started.Equal(seen.Started) || !now.Completed.Equal(seen.Completed):
+		return exitError{errors.New("the key changed meanwhile, and was left alone; inspect it again"), exitBusy}
+	}
+	if err := change(ctx, seen.Scope, seen.Key); err != nil {
+		return err
+	}
+	if st, err := c.show(ctx, s); st.State != oncekey.StateAbsent {
+		return err
+	}
+	return nil
+}
+
+type settleCmd struct{ mendArgs }
+
+func (c *settleCmd) Run(ctx context.Context, u storeURL) error {
+	return u.operate(ctx, func(s *store) error {
+		st, err := c.inspect(ctx, s)
+		if err != nil {
+			return err
+		}
+		if st.State == oncekey.StateCompleted {
+			return printRows(c.format, statusHeader, st)
+		}
+		return c.mend(ctx, s, st, "Mark it done, so that it never runs again?", s.Settle)
+	})
+}
+
+type forgetCmd struct{ mendArgs }
+
+func (c *forgetCmd) Run(ctx context.Context, u storeURL) error {
+	return u.operate(ctx, func(s *store) error {
+		st, err := c.inspect(ctx, s)
+		if err != nil && !errors.Is(err, oncekey.ErrUnreadable) {
+			return err
+		}
+		return c.mend(ctx, s, st, "Delete it, so that a repeat runs again?", s.Forget)
+	})
+}
+
+type eraseCmd struct {
+	format
+	confirmation
+	Scope text `arg:"" help:"Whose results to drop; '' for those with no scope."`
+}
+
+type erasure struct {
+	Scope  string `json:"scope"`
+	Erased int    `json:"erased"`
+}
+
+func (e erasure) cells() []string { return []string{quoted(e.Scope), strconv.Itoa(e.Erased)} }
+
+func (c *eraseCmd) Run(ctx context.Context, u storeURL) error {
+	return u.operate(ctx, func(s *store) error {
+		scope := string(c.Scope)
+		if err := c.confirm(fmt.Sprintf("Drop every stored result of the scope %s, for good?", quoted(scope))); err != nil {
+			return err
+		}
+		n, err := s.Erase(ctx, scope)
+		if err != nil && n == 0 {
+			return err
+		}
+		return cmp.Or(printRows(c.format, "SCOPE\tERASED", erasure{scope, n}), err)
+	})
+}

@@ -1,0 +1,189 @@
+//go:build unix
+
+package main
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/go-zookeeper/zk"
+	"github.com/jackc/pgx/v5"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+// engines start a server, and return its URL and a count of what it holds.
+var engines = map[string]func(*testing.T) (url string, count func() int){
+	"Redis": func(t *testing.T) (string, func() int) {
+		s := testserver.Redis(t)
+		return "REDIS://" + s.Addr + "?prefix=a[*]:", countKeys(t, s)
+	},
+	"Sentinel": func(t *testing.T) (string, func() int) {
+		g := testserver.Sentinel(t)
+		return "redis+sentinel://" + strings.Join(g.Addrs(), ",") + "?replicas=1&master_name=" + testserver.SentinelMaster, countKeys(t, g.Masters()...)
+	},
+	"Cluster": func(t *testing.T) (string, func() int) {
+		g := testserver.Cluster(t)
+		return "redis+cluster://" + strings.Join(g.Addrs(), ","), countKeys(t, g.Masters()...)
+	},
+	"PostgreSQL": func(t *testing.T) (string, func() int) {
+		url := testserver.PostgresURL(testserver.Postgres(t))
+		return url, func() (n int) {
+			conn, err := pgx.Connect(t.Context(), url)
+			must(t, err)
+			defer conn.Close(t.Context())
+			must(t, conn.QueryRow(t.Context(), "SELECT (SELECT count(*) FROM pg_namespace) + (SELECT count(*) FROM oncekey_records)").Scan(&n))
+			return n
+		}
+	},
+	"ZooKeeper": func(t *testing.T) (string, func() int) {
+		addr := testserver.ZooKeeper(t, 1)[0].Addr
+		return "zookeeper://" + addr + "/shop", func() int {
+			conn, _, err := zk.Connect([]string{addr}, 10*time.Second, zk.WithLogInfo(false))
+			must(t, err)
+			defer conn.Close()
+			roots, _, err := conn.Children("/")
+			must(t, err)
+			return len(roots)
+		}
+	},
+}
+
+func countKeys(t *testing.T, servers ...*testserver.RedisServer) func() int {
+	return func() (n int) {
+		for _, s := range servers {
+			n += int(s.Admin.DBSize(t.Context()).Val())
+		}
+		return n
+	}
+}
+
+// service is the application whose keys the command looks at.
+func service(t *testing.T, url string) *store {
+	s, err := storeURL(url).open(t.Context(), toServe, oncekey.Options{})
+	must(t, err)
+	t.Cleanup(func() { must(t, s.close()) })
+	t.Setenv("ONCEKEY_STORE", url)
+	return s
+}
+
+var errWork = errors.New("the work failed")
+
+// call has work that returns failure, and wants Do to return want.
+func call(t *testing.T, s *store, scope, key string, failure, want error) {
+	t.Helper()
+	_, err := oncekey.Do(t.Context(), s.Store, oncekey.Request{Scope: scope, Key: key, AtMostOnce: true},
+		func(context.Context) (string, error) { return "result", failure })
+	if !errors.Is(err, want) {
+		t.Fatalf("%s: got %v, want %v", key, err, want)
+	}
+}
+
+func TestEachCommandOnEachEngine(t *testing.T) {
+	for name, start := range engines {
+		t.Run(name, func(t *testing.T) {
+			url, count := start(t)
+			s := service(t, url)
+			for i := range 12 {
+				call(t, s, "alice", fmt.Sprint("done ", i), nil, nil)
+				call(t, s, "alice", fmt.Sprint("failed ", i), errWork, errWork)
+			}
+			call(t, s, "", "done", nil, nil)
+			if got := jsonLines[status](t, cmdOut(t, exitFindings, "interrupted", "--json")); len(got) != 12 || got[0].Scope != "alice" || !got[0].AtMostOnce {
+				t.Errorf("got %+v", got)
+			}
+			contains(t, cmdOut(t, 0, "inspect", "", "done"), "completed", "result of 7 bytes")
+			contains(t, cmdOut(t, exitAbsent, "inspect", "bob", "done", "--json"), `"state":"absent"`)
+
+			contains(t, cmdOut(t, 0, "settle", "--yes", "alice", "failed 0"), "completed", "no result")
+			call(t, s, "alice", "failed 0", errWork, oncekey.ErrResultNotStored)
+			contains(t, cmdOut(t, 0, "forget", "--yes", "alice", "failed 1"), "absent")
+			call(t, s, "alice", "failed 1", nil, nil)
+			contains(t, cmdOut(t, 0, "erase", "--yes", "--json", "alice"), `{"scope":"alice","erased":13}`)
+			call(t, s, "alice", "done 0", errWork, oncekey.ErrResultNotStored)
+			call(t, s, "", "done", errWork, nil)
+			if name == "Redis" {
+				cmdOut(t, exitFindings, "check")
+			} else {
+				cmdOut(t, 0, "check")
+			}
+
+			before := count()
+			got := jsonLines[measurement](t, cmdOut(t, 0, "bench", "--json", "--duration=50ms", "--callers=4"))
+			if len(got) != 3 || got[2].Operation != "replay" || got[2].Count == 0 || got[2].P50 <= 0 || got[2].P50 > got[2].Max {
+				t.Errorf("got %+v", got)
+			}
+			if after := count(); after != before {
+				t.Errorf("bench changed the store from %d things to %d", before, after)
+			}
+		})
+	}
+}
+
+func TestMendingNeedsConsentAndAQuietKey(t *testing.T) {
+	s := service(t, "redis://"+testserver.Redis(t).Addr)
+	call(t, s, "alice", "done", nil, nil)
+	call(t, s, "alice", "failed", errWork, errWork)
+	for _, args := range [][]string{{"settle", "alice", "failed"}, {"forget", "alice", "failed"}, {"erase", "alice"}} {
+		for _, answer := range []string{"", "\n", "no\n"} {
+			cmd := command(args...)
+			cmd.Stdin = strings.NewReader(answer)
+			finish(t, exitDeclined, cmd)
+		}
+	}
+	call(t, s, "alice", "done", errWork, nil)
+	call(t, s, "alice", "failed", nil, oncekey.ErrOutcomeUnknown)
+	cmdOut(t, exitAbsent, "forget", "--yes", "alcie", "failed")
+
+	// While the operator thinks, somebody else settles the key.
+	cmd := command("forget", "alice", "failed")
+	answer, err := cmd.StdinPipe()
+	must(t, err)
+	question, err := cmd.StderrPipe()
+	must(t, err)
+	must(t, cmd.Start())
+	_, err = bufio.NewReader(question).ReadString(']')
+	must(t, err)
+	must(t, s.Settle(t.Context(), "alice", "failed"))
+	fmt.Fprintln(answer, "y")
+	if err := cmd.Wait(); cmd.ProcessState.ExitCode() != exitBusy {
+		t.Errorf("got %v", err)
+	}
+	call(t, s, "alice", "failed", nil, oncekey.ErrResultNotStored)
+
+	cmd = command("forget", "alice", "failed")
+	cmd.Stdin = strings.NewReader(" YES\r\n")
+	finish(t, 0, cmd)
+	_, err = oncekey.Do(t.Context(), s.Store, oncekey.Request{Scope: "alice", Key: "failed"}, func(context.Context) (int, error) {
+		cmdOut(t, exitBusy, "forget", "--yes", "alice", "failed")
+		cmdOut(t, exitBusy, "settle", "--yes", "alice", "failed")
+		return 0, nil
+	})
+	must(t, err)
+}
+
+func TestUsersTextStaysText(t *testing.T) {
+	s := service(t, "redis://"+testserver.Redis(t).Addr)
+	const scope, key = "Zoë", "-a\tb\n\x1b[2J\xff"
+	call(t, s, scope, key, errWork, errWork)
+	contains(t, cmdOut(t, exitFindings, "interrupted"), "\nZoë ", ` "-a\tb\n\x1b[2J\xff" `)
+	contains(t, cmdOut(t, 0, "inspect", "--", scope, key), "interrupted")
+}
+
+func TestDamagedRecordCanBeForgotten(t *testing.T) {
+	server := testserver.Redis(t)
+	s := service(t, "redis://"+server.Addr)
+	call(t, s, "alice", "damaged", errWork, errWork)
+	must(t, server.Admin.Set(t.Context(), server.Admin.RandomKey(t.Context()).Val(), "rubbish", 0).Err())
+	call(t, s, "alice", "failed", errWork, errWork)
+	contains(t, cmdOut(t, exitFailed, "interrupted"), "failed")
+	cmdOut(t, exitFailed, "settle", "--yes", "alice", "damaged")
+	cmdOut(t, 0, "forget", "--yes", "alice", "damaged")
+	call(t, s, "alice", "damaged", nil, nil)
+}

@@ -1,0 +1,84 @@
+// Command oncekey puts the idempotency middleware in front of any HTTP service,
+// and lets an operator see and mend keys. docs/command.md is its manual.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+
+	"github.com/alecthomas/kong"
+	"github.com/redis/go-redis/v9/logging"
+
+	"github.com/oncekey/oncekey"
+)
+
+// Scripts depend on these.
+const (
+	exitFailed   = 1
+	exitUsage    = 2
+	exitAbsent   = 3
+	exitBusy     = 4
+	exitFindings = 5
+	exitDeclined = 6
+)
+
+const description = `Makes a repeated request take effect once.
+
+A store is memory, redis://HOST:PORT/DB, rediss:// for TLS, redis+sentinel://HOST,HOST?master_name=NAME,
+redis+cluster://HOST,HOST, postgres://USER@HOST/DATABASE or zookeeper://HOST,HOST/ROOT.
+Its password may be in ONCEKEY_STORE_PASSWORD.
+
+Exit codes: 1 failure, 2 wrong usage, 3 no such key, 4 the key is in progress,
+5 interrupted or check found something, 6 not confirmed.`
+
+type cli struct {
+	Store string `env:"ONCEKEY_STORE" placeholder:"URL" help:"Where the keys are. For proxy and bench, the default is memory."`
+
+	Proxy       proxyCmd       `cmd:"" help:"Protect an HTTP service."`
+	Inspect     inspectCmd     `cmd:"" help:"Show a key."`
+	Interrupted interruptedCmd `cmd:"" help:"List the keys whose outcome is unknown."`
+	Settle      settleCmd      `cmd:"" help:"Say that an interrupted request did take effect, so that it never runs again."`
+	Forget      forgetCmd      `cmd:"" help:"Delete a key, so that its request may run again."`
+	Erase       eraseCmd       `cmd:"" help:"Drop the stored results of a scope. Its keys stay done."`
+	Check       checkCmd       `cmd:"" help:"Report what in the store's setup could lose keys."`
+	Bench       benchCmd       `cmd:"" help:"Measure the store, under a prefix that is removed afterwards."`
+}
+
+// exitError is a failure with an exit code of its own.
+type exitError struct {
+	error
+	code int
+}
+
+func usage(err error) error { return exitError{err, exitUsage} }
+
+func main() {
+	logging.Disable() // go-redis logs what it also returns
+	err := run(context.Background(), os.Args[1:])
+	if err == nil {
+		return
+	}
+	fmt.Fprintln(os.Stderr, "oncekey:", oneLine(err))
+	if e, ok := errors.AsType[exitError](err); ok {
+		os.Exit(e.code)
+	}
+	if errors.Is(err, oncekey.ErrInProgress) {
+		os.Exit(exitBusy)
+	}
+	os.Exit(exitFailed)
+}
+
+func run(ctx context.Context, args []string) error {
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	var c cli
+	command, err := kong.Must(&c, kong.Name("oncekey"), kong.Description(description), kong.BindTo(ctx, (*context.Context)(nil)),
+		kong.ConfigureHelp(kong.HelpOptions{Compact: true})).Parse(args)
+	if err != nil {
+		return usage(err)
+	}
+	return command.Run(storeURL(c.Store))
+}

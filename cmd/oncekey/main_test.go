@@ -1,0 +1,134 @@
+//go:build unix
+
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+const asCommand = "ONCEKEY_TEST_AS_COMMAND"
+
+func TestMain(m *testing.M) {
+	if os.Getenv(asCommand) != "" {
+		main()
+		return
+	}
+	for _, name := range []string{"ONCEKEY_STORE", passwordEnv, keysEnv} {
+		_ = os.Unsetenv(name)
+	}
+	m.Run()
+}
+
+func command(args ...string) *exec.Cmd {
+	cmd := exec.Command(os.Args[0], args...)
+	cmd.Env = append(os.Environ(), asCommand+"=1", "GORACE=atexit_sleep_ms=0 halt_on_error=1")
+	return cmd
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// finish runs cmd, and wants this exit code.
+func finish(t *testing.T, code int, cmd *exec.Cmd) (stdout, stderr string) {
+	t.Helper()
+	var out, errOut bytes.Buffer
+	cmd.Stdout, cmd.Stderr = &out, &errOut
+	if err := cmd.Run(); cmd.ProcessState.ExitCode() != code {
+		t.Fatalf("%q: %v, want the exit code %d\n%s%s", cmd.Args[1:], err, code, &out, &errOut)
+	}
+	return out.String(), errOut.String()
+}
+
+func cmdOut(t *testing.T, code int, args ...string) string {
+	t.Helper()
+	out, _ := finish(t, code, command(args...))
+	return out
+}
+
+func jsonLines[T any](t *testing.T, text string) (values []T) {
+	t.Helper()
+	for line := range strings.Lines(text) {
+		var v T
+		must(t, json.Unmarshal([]byte(line), &v))
+		values = append(values, v)
+	}
+	return values
+}
+
+func contains(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(text, part) {
+			t.Errorf("%q is missing from:\n%s", part, text)
+		}
+	}
+}
+
+func TestBadInputGivesOneLineAndNoSecret(t *testing.T) {
+	nobody := testserver.FreeAddr(t)
+	proxy := "proxy --listen 127.0.0.1:0 --scope-header X-User --upstream http://" + nobody
+	for _, c := range []struct {
+		args  string
+		code  int
+		cause string
+	}{
+		{"inspect a b", exitUsage, "needs a shared store"},
+		{"inspect a", exitUsage, "<key>"},
+		{"inspect a b --jsno", exitUsage, "--jsno"},
+		{"check redis://:hunter2@" + nobody, exitUsage, "unexpected argument"},
+		{"check --store mysql://u:hunter2@" + nobody, exitUsage, "must be memory, or start with"},
+		{"check --store u:hunter2@" + nobody, exitUsage, "must be memory, or start with"},
+		{"check --store redis://:1/hunter2@" + nobody, exitUsage, "percent-encode"},
+		{"check --store redis://:hunter2%zz@" + nobody, exitUsage, "malformed"},
+		{"check --store redis://:hunter2@" + nobody + "/x", exitUsage, "database number"},
+		{"check --store redis://" + nobody + "?pasword=hunter2", exitUsage, "pasword"},
+		{"check --store redis://" + nobody + "?replicas=-1", exitUsage, "replicas"},
+		{"check --store redis://" + nobody + "," + nobody, exitUsage, "redis+cluster"},
+		{"check --store redis+sentinel://" + nobody + "?password=hunter2", exitUsage, "master_name"},
+		{"check --store postgres://u:hunter2@" + nobody + "?sslmode=x&password=hunter2", exitUsage, "sslmode"},
+		{"check --store postgres://u:hunter2%zz@" + nobody, exitUsage, "parse"},
+		{"check --store zookeeper://u:hunter2@" + nobody, exitUsage, "no user"},
+		{"check --store redis://:hunter2@" + nobody, exitFailed, "connection refused"},
+		{"check --store redis+sentinel://" + nobody + "?master_name=main", exitFailed, "connection refused"},
+		{"check --store redis+cluster://:hunter2@" + nobody, exitFailed, "connection refused"},
+		{"check --store postgres://u:hunter2@" + nobody, exitFailed, "connection refused"},
+		{"check --store zookeeper://" + nobody, exitFailed, nobody},
+		{"bench --callers 0", exitUsage, "--callers"},
+		{"bench --store redis://" + nobody, exitFailed, "connection refused"},
+		{"proxy --listen 127.0.0.1:0 --upstream http://" + nobody, exitUsage, "--scope-header"},
+		{proxy + " --upstream " + nobody, exitUsage, "--upstream"},
+		{proxy + " --upstream http://u:hunter2@" + nobody, exitUsage, "--upstream"},
+		{proxy + " --scope-header X-User:", exitUsage, "--scope-header"},
+		{proxy + " --ttl 7d", exitUsage, "--ttl"},
+		{proxy + " --lease 0s", exitUsage, "--lease"},
+		{proxy + " --listen 8080", exitFailed, "--listen"},
+		{proxy + " --store redis://" + nobody, exitFailed, "connection refused"},
+	} {
+		t.Run(c.args, func(t *testing.T) {
+			t.Parallel()
+			out, message := finish(t, c.code, command(strings.Fields(c.args)...))
+			if out != "" || strings.Count(message, "\n") != 1 || strings.Contains(message, "hunter2") || !strings.Contains(message, c.cause) {
+				t.Errorf("got %q and %q, want one line with %q", out, message, c.cause)
+			}
+		})
+	}
+}
+
+func TestErrorsStayText(t *testing.T) {
+	if got := oneLine(errors.Join(errors.New("a\x1b[2J"), fmt.Errorf("\tb\u202e"))); got != "a [2J b " {
+		t.Errorf("got %q", got)
+	}
+}

@@ -1,0 +1,92 @@
+package main
+
+import (
+	"bufio"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+)
+
+type format struct {
+	JSON bool `help:"Print one JSON object a line."`
+}
+
+// row is a line of output. Its JSON form is for scripts.
+type row interface{ cells() []string }
+
+// printRows prints no table at all if it has no rows.
+func printRows[R row](f format, header string, rows ...R) error {
+	if f.JSON || len(rows) == 0 {
+		for _, r := range rows {
+			if err := json.NewEncoder(os.Stdout).Encode(r); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	w := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(w, header)
+	for _, r := range rows {
+		fmt.Fprintln(w, strings.Join(r.cells(), "\t"))
+	}
+	return w.Flush()
+}
+
+// remark is for people, and keeps out of a script's input.
+func (f format) remark(text string) {
+	if !f.JSON {
+		fmt.Println(text)
+	}
+}
+
+var bare = regexp.MustCompile(`^[\pL\pN_.:/@=+,-]+$`)
+
+// quoted keeps a user's text in its cell, and from driving the terminal.
+func quoted(s string) string {
+	if bare.MatchString(s) {
+		return s
+	}
+	return strconv.Quote(s)
+}
+
+func timeCell(t time.Time) string {
+	if t.IsZero() {
+		return "-"
+	}
+	return t.Format(time.RFC3339)
+}
+
+// A URL in the wrong place on the command line comes back in the parser's error.
+var (
+	userInfo  = regexp.MustCompile(`(?s)://.*@`)
+	password  = regexp.MustCompile(`(?i)(password\s*=)\s*('[^']*'|[^&\s]*)`)
+	invisible = regexp.MustCompile(`[\s\pC\pZ]+`)
+)
+
+// oneLine is an error as it may be printed.
+func oneLine(err error) string {
+	text := password.ReplaceAllString(userInfo.ReplaceAllString(err.Error(), "://***@"), "${1}***")
+	return invisible.ReplaceAllString(strings.TrimPrefix(text, "oncekey: "), " ")
+}
+
+type confirmation struct {
+	Yes bool `short:"y" help:"Don't ask for confirmation."`
+}
+
+func (c confirmation) confirm(question string) error {
+	if c.Yes {
+		return nil
+	}
+	fmt.Fprint(os.Stderr, question, " [y/N] ")
+	answer, _ := bufio.NewReader(os.Stdin).ReadString('\n') // no answer is no
+	if answer = strings.ToLower(strings.TrimSpace(answer)); answer != "y" && answer != "yes" {
+		return exitError{errors.New("nothing was changed: answer y, or pass --yes"), exitDeclined}
+	}
+	return nil
+}

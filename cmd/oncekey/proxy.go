@@ -1,0 +1,149 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"net/url"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/httpadapter"
+	"github.com/oncekey/oncekey/metrics"
+)
+
+type proxyCmd struct {
+	Listen      string `required:"" placeholder:"ADDR" help:"Address to serve on, such as localhost:8080."`
+	Upstream    string `required:"" placeholder:"URL" help:"The service, such as http://localhost:3000."`
+	ScopeHeader string `required:"" xor:"scope" placeholder:"NAME" help:"Header that names the authenticated caller. Clients must not be able to forge it."`
+	SharedScope bool   `required:"" xor:"scope" help:"Put all callers in the scope 'shared' instead."`
+	HashScope   bool   `help:"Store the SHA-256 of the scope header. This is always so if its name suggests a credential."`
+	RewriteHost bool   `help:"Send the upstream's own name as Host, not the client's."`
+	Admin       string `placeholder:"ADDR" help:"Address for /healthz, /readyz and /metrics."`
+
+	Header          string        `default:"Idempotency-Key" help:"Header that carries the key."`
+	Required        bool          `help:"Refuse a request without a key."`
+	Methods         []string      `default:"POST,PATCH" help:"Methods to protect."`
+	Wait            time.Duration `default:"0s" help:"How long a duplicate waits before it gets 409."`
+	TTL             ttl           `default:"24h" help:"How long an answer is kept, or forever."`
+	AtMostOnce      bool          `help:"Refuse repeats after an unknown outcome, until settle or forget."`
+	FailOpen        bool          `help:"Forward requests unprotected while the store is unreachable."`
+	IgnoreFields    []string      `placeholder:"NAME" help:"Query parameters, form fields and JSON members that may differ in a repeat."`
+	ReplayCookies   []string      `placeholder:"NAME" help:"Cookies to store and replay."`
+	MaxRequestBytes int64         `default:"33554432" help:"Limit on a protected request's body."`
+	MaxResultBytes  int           `default:"8388608" help:"Limit on a stored answer."`
+
+	Lease       time.Duration `default:"15s" help:"How long a dead proxy keeps its keys."`
+	ReadTimeout time.Duration `default:"1m" help:"How long a client may take to send its request."`
+	Timeout     time.Duration `default:"5m" help:"How long the upstream may take."`
+	Drain       time.Duration `default:"25s" help:"How long running requests get after SIGTERM."`
+}
+
+type ttl time.Duration
+
+func (t *ttl) UnmarshalText(text []byte) (err error) {
+	d := oncekey.Forever
+	if !strings.EqualFold(string(text), "forever") {
+		d, err = time.ParseDuration(string(text))
+	}
+	*t = ttl(d)
+	return err
+}
+
+var (
+	headerName = regexp.MustCompile("^[0-9A-Za-z!#$%&'*+.^_`|~-]+$")
+	// Stored scopes depend on this list: a change would make keys run again.
+	credential = regexp.MustCompile(`(?i)authorization|cookie|key|token|secret|password|session`)
+)
+
+func (c *proxyCmd) validate() (upstream *url.URL, err error) {
+	for flag, n := range map[string]int64{
+		"ttl": int64(c.TTL), "lease": int64(c.Lease), "read-timeout": int64(c.ReadTimeout), "timeout": int64(c.Timeout), "drain": int64(c.Drain),
+		"max-request-bytes": c.MaxRequestBytes, "max-result-bytes": int64(c.MaxResultBytes),
+	} {
+		if n <= 0 {
+			return nil, fmt.Errorf("--%s must be above 0", flag)
+		}
+	}
+	for i := range c.Methods {
+		c.Methods[i] = strings.TrimSpace(c.Methods[i])
+	}
+	upstream, err = url.Parse(c.Upstream)
+	switch {
+	case err != nil || upstream.Scheme != "http" && upstream.Scheme != "https" || upstream.Host == "" || upstream.User != nil:
+		return nil, errors.New("--upstream must be a URL such as http://localhost:3000, with no user or password")
+	case c.Listen == "":
+		return nil, errors.New("--listen is empty")
+	case c.Wait < 0:
+		return nil, errors.New("--wait is negative")
+	case !c.SharedScope && !headerName.MatchString(c.ScopeHeader):
+		return nil, errors.New("--scope-header must be the name of a header, such as X-User-Id")
+	}
+	return upstream, nil
+}
+
+// scope is empty, and so refused, if the upstream might take the caller for another.
+func (c *proxyCmd) scope() func(*http.Request) string {
+	if c.SharedScope {
+		return httpadapter.SharedScope
+	}
+	name, hash := http.CanonicalHeaderKey(c.ScopeHeader), c.HashScope || credential.MatchString(c.ScopeHeader)
+	return func(r *http.Request) string {
+		values := slices.Compact(slices.Clone(r.Header[name]))
+		if name == "Host" {
+			values = []string{strings.ToLower(r.Host)}
+		}
+		switch {
+		case len(values) != 1 || values[0] == "":
+			return ""
+		case hash:
+			return fmt.Sprintf("%x", sha256.Sum256([]byte(values[0])))
+		}
+		return values[0]
+	}
+}
+
+func (c *proxyCmd) Run(ctx context.Context, u storeURL) (err error) {
+	upstream, err := c.validate()
+	if err != nil {
+		return usage(err)
+	}
+	collector, log := metrics.New(), slog.New(slog.NewTextHandler(os.Stderr, nil))
+	var logged atomic.Int64 // an outage is logged once a second
+	s, err := u.open(ctx, toServe, oncekey.Options{
+		Lease: c.Lease, TTL: time.Duration(c.TTL), MaxResultBytes: c.MaxResultBytes, Logger: log,
+		Observe: func(e oncekey.Event) {
+			collector.Observe(e)
+			if e.Kind != oncekey.EventRefusal || !errors.Is(e.Err, oncekey.ErrUnavailable) {
+				return
+			}
+			if now := time.Now().Unix(); logged.Swap(now) != now {
+				log.Error("the store is unavailable", "error", e.Err)
+			}
+		},
+	})
+	if err != nil {
+		return err
+	}
+	defer func() { err = cmp.Or(err, s.close()) }()
+	protect, err := httpadapter.Middleware(s.Store, httpadapter.Options{
+		Scope: c.scope(), Header: c.Header, Required: c.Required, Methods: c.Methods, Wait: c.Wait, AtMostOnce: c.AtMostOnce, FailOpen: c.FailOpen,
+		Timeout: c.Timeout, MaxRequestBytes: c.MaxRequestBytes, IgnoreFields: c.IgnoreFields, ReplayCookies: c.ReplayCookies,
+	})
+	if err != nil {
+		return usage(err)
+	}
+	if err := s.probe(ctx); err != nil {
+		return err
+	}
+	return c.serve(ctx, s, protect(c.forwardTo(upstream, log)), collector, log)
+}

@@ -1,0 +1,240 @@
+//go:build unix
+
+package main
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"os/exec"
+	"regexp"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+type proxy struct {
+	*testserver.Process
+	url, admin string
+}
+
+// logged waits for a line of p's, and returns its groups.
+func logged(t *testing.T, p *testserver.Process, pattern string) (groups []string) {
+	t.Helper()
+	testserver.Eventually(t, "the log has "+pattern, func() bool {
+		exited := p.Exited()
+		if groups = regexp.MustCompile(pattern).FindStringSubmatch(p.Log()); groups == nil && exited {
+			t.Fatalf("it ended without %q:\n%s", pattern, p.Log())
+		}
+		return groups != nil
+	})
+	return groups
+}
+
+func startProxy(t *testing.T, upstream string, flags ...string) proxy {
+	p := testserver.Start(t, command(append([]string{"proxy", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0", "--scope-header=x-user", "--upstream", upstream}, flags...)...))
+	addrs := logged(t, p, `admin=(\S+) listen=(\S+)\n`)
+	return proxy{p, "http://" + addrs[2], "http://" + addrs[1]}
+}
+
+func upstream(t *testing.T, h http.HandlerFunc) string {
+	s := httptest.NewServer(h)
+	t.Cleanup(s.Close)
+	return s.URL
+}
+
+// send returns the status and body, or the failure. header holds names and values.
+func send(method, url string, header ...string) string {
+	r, _ := http.NewRequest(method, url, nil)
+	r.Close = true // or this client may send it twice
+	for i := 0; i < len(header); i += 2 {
+		r.Header.Add(header[i], header[i+1])
+	}
+	resp, err := http.DefaultClient.Do(r)
+	if err != nil {
+		return "broken: " + err.Error()
+	}
+	defer resp.Body.Close()
+	body, err := io.ReadAll(resp.Body)
+	if err != nil {
+		return "broken: " + err.Error()
+	}
+	return fmt.Sprint(resp.StatusCode, " ", string(body))
+}
+
+func (p proxy) post(path, key string) string {
+	return send("POST", p.url+path, "X-User", "alice", "Idempotency-Key", key)
+}
+
+func TestTwoProxiesBeforeAServiceThatIsNotGo(t *testing.T) {
+	curl := testserver.Find(t, "curl", "install curl")
+	python := testserver.Start(t, exec.Command(testserver.Find(t, "python3", "install Python 3"), "testdata/upstream.py"))
+	service := "http://127.0.0.1:" + logged(t, python, `port (\d+)\n`)[1]
+	t.Setenv("ONCEKEY_STORE", "redis://"+testserver.Redis(t).Addr)
+	a, b := startProxy(t, service, "--at-most-once", "--lease=1s"), startProxy(t, service, "--at-most-once")
+	request := func(url, key string) *exec.Cmd {
+		return exec.Command(curl, "-si", "--noproxy", "*", url, "-H", "X-User: alice", "-H", "Idempotency-Key: "+key, "-d", "item=book")
+	}
+	answer := func(url, key string) string {
+		out, _ := finish(t, 0, request(url, key))
+		return out
+	}
+	contains(t, answer(a.url, "first"), "201 Created", `{"order":1}`)
+	contains(t, answer(b.url, "first"), "201 Created", `{"order":1}`, "Idempotent-Replayed: true")
+
+	for _, key := range []string{"happened", "failed"} {
+		testserver.Start(t, request(a.url+"/slow", key))
+		logged(t, python, key)
+	}
+	contains(t, answer(b.url+"/slow", "happened"), "409", "#in-progress")
+	a.Kill()
+	testserver.Eventually(t, "both keys are listed", func() bool {
+		out, _ := command("interrupted").Output()
+		return strings.Count(string(out), "repeats are refused") == 2
+	})
+	contains(t, answer(b.url+"/slow", "happened"), "409", "#outcome-unknown")
+	cmdOut(t, 0, "settle", "--yes", "alice", "happened")
+	cmdOut(t, 0, "forget", "--yes", "alice", "failed")
+	contains(t, answer(b.url+"/slow", "happened"), "410", "#answer-not-stored")
+	contains(t, answer(b.url+"/slow", "failed"), "201 Created", `{"order":4}`)
+	cmdOut(t, 0, "interrupted")
+	if got := strings.Count(python.Log(), "attempt 1\n"); got != 4 {
+		t.Errorf("the service took these orders:\n%s", python.Log())
+	}
+	contains(t, send("GET", b.admin+"/metrics"), "oncekey_replays_total 1", `oncekey_runs_total{outcome="done"} 1`)
+}
+
+func TestUnreachedUpstreamHadNoEffect(t *testing.T) {
+	addr := testserver.FreeAddr(t)
+	p := startProxy(t, "http://"+addr, "--at-most-once")
+	contains(t, p.post("/", "key"), "502", "#upstream-unreachable")
+	l, err := net.Listen("tcp", addr)
+	must(t, err)
+	defer l.Close()
+	go func() {
+		_ = http.Serve(l, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { fmt.Fprint(w, "attempt ", r.Header.Get(attemptHeader)) }))
+	}()
+	contains(t, p.post("/", "key"), "200 attempt 1")
+}
+
+func TestUpstreamThatFailsMidwayIsUnknownAndAskedOnce(t *testing.T) {
+	var requests atomic.Int32
+	p := startProxy(t, upstream(t, func(w http.ResponseWriter, r *http.Request) {
+		switch requests.Add(1); {
+		case r.Header.Get(attemptHeader) != "1" || r.URL.Path == "/fine":
+			fmt.Fprint(w, "attempt ", r.Header.Get(attemptHeader))
+		case r.URL.Path == "/silent":
+			<-r.Context().Done()
+		case r.URL.Path == "/half":
+			fmt.Fprint(w, "half")
+			w.(http.Flusher).Flush()
+			fallthrough
+		default:
+			panic(http.ErrAbortHandler)
+		}
+	}), "--timeout=1s")
+	for path, want := range map[string]string{"/crash": "502", "/half": "broken", "/silent": "504"} {
+		contains(t, p.post("/fine", "before "+path), "200") // leaves a connection to reuse, if the proxy would
+		requests.Store(0)
+		contains(t, p.post(path, path), want)
+		if got := requests.Load(); got != 1 {
+			t.Errorf("%s was sent %d times", path, got)
+		}
+		contains(t, p.post(path, path), "200 attempt 2")
+	}
+}
+
+func TestWhatTheUpstreamIsTold(t *testing.T) {
+	p := startProxy(t, upstream(t, func(w http.ResponseWriter, r *http.Request) {
+		fmt.Fprintf(w, "%s%s %q %q %q %q", r.Host, r.RequestURI, r.Header[attemptHeader], r.Header["X-Forwarded-For"], r.Header["X-Forwarded-Proto"], r.Header["Accept-Encoding"])
+	})+"/api")
+	header := []string{"X-User", "alice", "Idempotency-Key", "key", attemptHeader, "9", "X-Forwarded-For", "192.0.2.1", "X-Forwarded-Proto", "https", "Accept-Encoding", "br"}
+	for method, attempt := range map[string]string{"POST": `["1"]`, "GET": "[]"} {
+		contains(t, send(method, p.url+"/a%2Fb?z=1;2&a=%zz", header...),
+			strings.TrimPrefix(p.url, "http://")+"/api/a%2Fb?z=1;2&a=%zz "+attempt+` ["192.0.2.1, 127.0.0.1"] ["https"] ["br"]`)
+	}
+	contains(t, send("POST", p.url, "Idempotency-Key", "key"), "400", "#scope-invalid")
+	contains(t, send("POST", p.url, "Idempotency-Key", "key", "X-User", "alice", "X-User", "bob"), "400", "#scope-invalid")
+}
+
+func TestGoldenScopes(t *testing.T) {
+	const hashed = "2bd806c97f0e00af1a1fc3328fa763a9269723c8db8fac4f93af71db186d6e90" // printf alice | sha256sum
+	for name, want := range map[string]string{
+		"x-user-id": "alice", "Host": "shop.example", "authorization": hashed, "Cookie": hashed, "X-API-Key": hashed,
+		"X-Auth-Token": hashed, "Client-Secret": hashed, "Password": hashed, "X-Session": hashed,
+	} {
+		r := httptest.NewRequest("POST", "http://Shop.example/", nil)
+		r.Header.Set(name, "alice")
+		if got := (&proxyCmd{ScopeHeader: name}).scope()(r); got != want {
+			t.Errorf("%s gives the scope %q, want %q", name, got, want)
+		}
+		if got := (&proxyCmd{ScopeHeader: name, HashScope: true}).scope()(r); got != hashed && name != "Host" {
+			t.Errorf("%s with --hash-scope gives %q", name, got)
+		}
+	}
+}
+
+func TestSIGTERMDrains(t *testing.T) {
+	t.Setenv("ONCEKEY_STORE", "redis://"+testserver.Redis(t).Addr)
+	arrived, finish := make(chan struct{}), make(chan struct{})
+	service := upstream(t, func(w http.ResponseWriter, r *http.Request) {
+		arrived <- struct{}{}
+		select {
+		case <-finish:
+			fmt.Fprint(w, "done")
+		case <-r.Context().Done():
+		}
+	})
+	for drain, want := range map[string]string{"1m": "completed", "100ms": "interrupted"} {
+		p, answer := startProxy(t, service, "--drain", drain), make(chan string)
+		contains(t, send("GET", p.admin+"/readyz"), "200")
+		go func() { answer <- p.post("/", drain) }()
+		<-arrived
+		must(t, p.Signal(syscall.SIGTERM))
+		if want == "completed" {
+			logged(t, p.Process, "draining")
+			contains(t, send("GET", p.admin+"/readyz"), "503 draining")
+			finish <- struct{}{}
+		}
+		if got := <-answer; strings.HasPrefix(got, "200") != (want == "completed") {
+			t.Errorf("with --drain %s the client got %s", drain, got)
+		}
+		testserver.Eventually(t, "the proxy has ended", p.Exited)
+		contains(t, cmdOut(t, 0, "inspect", "alice", drain), want)
+		if strings.Contains(p.Log(), "outlasted --drain") != (want == "interrupted") {
+			t.Error(p.Log())
+		}
+	}
+}
+
+func TestProxyWithTheStoreDown(t *testing.T) {
+	server := testserver.Redis(t)
+	t.Setenv("ONCEKEY_STORE", "redis://"+server.Addr)
+	service := upstream(t, func(http.ResponseWriter, *http.Request) {})
+	strict, lenient := startProxy(t, service), startProxy(t, service, "--fail-open")
+	server.Kill()
+	for p, want := range map[proxy]string{strict: "503", lenient: "200"} {
+		contains(t, p.post("/", "key"), want)
+		contains(t, send("GET", p.admin+"/readyz"), want)
+		contains(t, send("GET", p.admin+"/healthz"), "200")
+		logged(t, p.Process, "the store is unavailable")
+	}
+}
+
+func TestProxyEncryptsAnswers(t *testing.T) {
+	server := testserver.Redis(t)
+	t.Setenv(keysEnv, strings.Repeat("A", 43)+"=")
+	p := startProxy(t, upstream(t, func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "card number") }), "--ttl=Forever", "--store=redis://"+server.Addr)
+	for range 2 {
+		contains(t, p.post("/", "key"), "200 card number")
+	}
+	key := server.Admin.RandomKey(t.Context()).Val()
+	if value, ttl := server.Admin.Get(t.Context(), key).Val(), server.Admin.TTL(t.Context(), key).Val(); strings.Contains(value, "card") || ttl != -1 {
+		t.Errorf("Redis has %q for %v", value, ttl)
+	}
+}

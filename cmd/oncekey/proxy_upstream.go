@@ -1,0 +1,103 @@
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"encoding/json"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/httptrace"
+	"net/http/httputil"
+	"net/url"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/httpadapter"
+)
+
+const (
+	attemptHeader = "Idempotency-Attempt"
+	problemBase   = "https://github.com/oncekey/oncekey/blob/main/docs/proxy.md#"
+)
+
+func (c *proxyCmd) forwardTo(upstream *url.URL, log *slog.Logger) http.Handler {
+	pooled := &http.Transport{
+		DialContext:         (&net.Dialer{Timeout: 10 * time.Second}).DialContext,
+		TLSClientConfig:     &tls.Config{ClientSessionCache: tls.NewLRUClientSessionCache(0)},
+		TLSHandshakeTimeout: 10 * time.Second, ResponseHeaderTimeout: c.Timeout, IdleConnTimeout: 30 * time.Second,
+		MaxIdleConnsPerHost: 256, DisableCompression: true,
+	}
+	fresh := pooled.Clone()
+	fresh.DisableKeepAlives = true
+	return &httputil.ReverseProxy{
+		Transport: transport{pooled, fresh},
+		ErrorLog:  slog.NewLogLogger(log.Handler(), slog.LevelWarn),
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.Out.URL.RawQuery = r.In.URL.RawQuery // as it was fingerprinted
+			r.SetURL(upstream)
+			if !c.RewriteHost {
+				r.Out.Host = r.In.Host
+			}
+			// Whatever is trusted with the scope header is trusted with these.
+			r.Out.Header["X-Forwarded-For"] = r.In.Header["X-Forwarded-For"]
+			r.SetXForwarded()
+			for _, name := range []string{"Forwarded", "X-Forwarded-Host", "X-Forwarded-Proto"} {
+				if values := r.In.Header[name]; values != nil {
+					r.Out.Header[name] = values
+				}
+			}
+			r.Out.Header.Del(attemptHeader)
+			if n := oncekey.Attempt(r.In.Context()); n > 0 {
+				r.Out.Header.Set(attemptHeader, strconv.Itoa(n))
+			}
+		},
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
+			if oncekey.Attempt(r.Context()) > 0 || r.Context().Err() == nil { // else the client has gone
+				log.Warn("the upstream failed", "method", r.Method, "path", r.URL.Path, "error", err)
+			}
+			reportFailure(w, r, err)
+		},
+	}
+}
+
+// transport gives a request with a key its own connection. On a reused one that
+// breaks, net/http may send it again, and nobody can tell whether it had arrived.
+type transport struct{ pooled, fresh http.RoundTripper }
+
+// notReached is a failure before there was a connection to write to.
+type notReached struct{ error }
+
+func (t transport) RoundTrip(r *http.Request) (*http.Response, error) {
+	via := t.pooled
+	if oncekey.Attempt(r.Context()) > 0 || r.Header["Idempotency-Key"] != nil || r.Header["X-Idempotency-Key"] != nil {
+		via = t.fresh
+	}
+	var connected atomic.Bool
+	trace := &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { connected.Store(true) }}
+	resp, err := via.RoundTrip(r.WithContext(httptrace.WithClientTrace(r.Context(), trace)))
+	if err != nil && !connected.Load() {
+		err = notReached{err}
+	}
+	return resp, err
+}
+
+// reportFailure leaves the outcome unknown, as any 5xx does, unless nothing was sent.
+func reportFailure(w http.ResponseWriter, r *http.Request, err error) {
+	p := httpadapter.Problem{Type: problemBase + "upstream-failed", Status: http.StatusBadGateway, Title: "The service did not answer",
+		Detail: "The request may or may not have taken effect. If you retry, use the same key."}
+	if _, ok := errors.AsType[notReached](err); ok {
+		httpadapter.SetOutcome(r.Context(), oncekey.OutcomeNoEffect)
+		p.Type, p.Title, p.Detail = problemBase+"upstream-unreachable", "The service could not be reached", "This request was not run. Retry with the same key."
+		w.Header().Set("Retry-After", "1")
+	} else if errors.Is(err, context.DeadlineExceeded) {
+		p.Status = http.StatusGatewayTimeout
+	}
+	w.Header().Set("Content-Type", "application/problem+json")
+	w.Header().Set("Cache-Control", "no-store")
+	w.WriteHeader(p.Status)
+	_ = json.NewEncoder(w).Encode(p) // fails only when the client has gone
+}

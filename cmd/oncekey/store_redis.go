@@ -1,0 +1,159 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/oncekey/oncekey/backend/goredis"
+)
+
+var (
+	// urlParts finds the user, the hosts and the rest, since net/url takes only one host.
+	urlParts  = regexp.MustCompile(`(?s)^(.*@)?([^/?]*)(.*)$`)
+	globChars = regexp.MustCompile(`[*?\[\]\\]`)
+)
+
+func redisEngine(scheme, rest, sandbox string) (engine, error) {
+	scheme, mode, _ := strings.Cut(scheme, "+")
+	parts := urlParts.FindStringSubmatch(rest)
+	hosts := strings.Split(parts[2], ",")
+	if len(hosts) > 1 && mode == "" {
+		return engine{}, errors.New("several hosts need redis+cluster:// or redis+sentinel://")
+	}
+	for i, host := range hosts {
+		hosts[i] = strings.TrimSpace(host)
+		if _, _, err := net.SplitHostPort(host); err != nil && mode == "sentinel" {
+			hosts[i] += ":26379"
+		} else if err != nil {
+			hosts[i] += ":6379"
+		}
+	}
+	u, err := url.Parse(scheme + "://" + parts[1] + hosts[0] + parts[3])
+	var query url.Values
+	if err == nil {
+		query, err = url.ParseQuery(u.RawQuery)
+	}
+	if err != nil {
+		return engine{}, errors.New("the URL is malformed: check its host and port, and percent-encode its password and parameters")
+	}
+	o, err := takeOptions(query)
+	if err != nil {
+		return engine{}, err
+	}
+	for _, host := range hosts[1:] {
+		query.Add("addr", host)
+	}
+	u.RawQuery = query.Encode()
+	client, err := redisClient(mode, u.String())
+	if err != nil {
+		return engine{}, err
+	}
+
+	e := engine{disconnect: func() { _ = client.Close() }}
+	if sandbox != "" {
+		o.Prefix += sandbox + ":"
+		e.remove = func(ctx context.Context) error { return removeKeys(ctx, client, o.Prefix) }
+	}
+	b := goredis.New(client, o)
+	e.Backend, e.check = b, b.Check
+	e.prepare = func(ctx context.Context) error {
+		info, err := client.Info(ctx, "cluster").Result()
+		if _, answered := errors.AsType[redis.Error](err); answered && !redis.IsAuthError(err) && mode != "cluster" {
+			return nil // INFO may be denied
+		}
+		// A scan of one node would silently miss the keys of the others.
+		if mode == "" && !o.Proxy && strings.Contains(info, "cluster_enabled:1") {
+			return errors.New("it is a node of a cluster: use redis+cluster://")
+		}
+		if redis.IsPermissionError(err) {
+			return nil
+		}
+		return err
+	}
+	return e, nil
+}
+
+// takeOptions removes oncekey's own parameters. The others are go-redis's.
+func takeOptions(query url.Values) (o goredis.Options, err error) {
+	take := func(name, otherwise string) string {
+		defer query.Del(name)
+		return cmp.Or(query.Get(name), otherwise)
+	}
+	o.Prefix = take("prefix", "oncekey:")
+	if o.Replicas, err = strconv.Atoi(take("replicas", "0")); err != nil || o.Replicas < 0 {
+		return o, errors.New("the parameter replicas must be 0 or more")
+	}
+	if o.Proxy, err = strconv.ParseBool(take("proxy", "false")); err != nil {
+		return o, errors.New("the parameter proxy must be true or false")
+	}
+	return o, nil
+}
+
+func redisClient(mode, url string) (redis.UniversalClient, error) {
+	password := os.Getenv(passwordEnv)
+	switch mode {
+	case "sentinel":
+		o, err := redis.ParseFailoverURL(url)
+		if err != nil {
+			return nil, err
+		}
+		if o.MasterName == "" || o.RouteByLatency || o.RouteRandomly || o.ReplicaOnly {
+			return nil, errors.New("a Sentinel URL needs ?master_name=NAME, and no parameter that routes to replicas")
+		}
+		o.Password, o.ContextTimeoutEnabled = cmp.Or(password, o.Password), true
+		o.DialerRetries = cmp.Or(o.DialerRetries, 1) // nested retries would outlast the wait, and hide the cause
+		return redis.NewFailoverClient(o), nil
+	case "cluster":
+		o, err := redis.ParseClusterURL(url)
+		if err != nil {
+			return nil, err
+		}
+		o.Password, o.ContextTimeoutEnabled = cmp.Or(password, o.Password), true
+		return redis.NewClusterClient(o), nil
+	}
+	o, err := redis.ParseURL(url)
+	if err != nil {
+		return nil, err
+	}
+	o.Password, o.ContextTimeoutEnabled = cmp.Or(password, o.Password), true
+	return redis.NewClient(o), nil
+}
+
+func removeKeys(ctx context.Context, client redis.UniversalClient, prefix string) (err error) {
+	pattern := globChars.ReplaceAllString(prefix, `\$0`) + "*"
+	remove := func(ctx context.Context, master *redis.Client) error {
+		for cursor := uint64(0); ; {
+			keys, next, err := master.Scan(ctx, cursor, pattern, 1000).Result()
+			if err != nil {
+				return err
+			}
+			pipe := master.Pipeline()
+			for _, key := range keys {
+				pipe.Del(ctx, key)
+			}
+			if _, err := pipe.Exec(ctx); err != nil || next == 0 {
+				return err
+			}
+			cursor = next
+		}
+	}
+	if cluster, ok := client.(*redis.ClusterClient); ok {
+		err = cluster.ForEachMaster(ctx, remove)
+	} else {
+		err = remove(ctx, client.(*redis.Client))
+	}
+	if err != nil {
+		return fmt.Errorf("the keys %s are left behind: %w", pattern, err)
+	}
+	return nil
+}

@@ -1,0 +1,60 @@
+//go:build unix
+
+package main
+
+import (
+	"crypto/x509"
+	"encoding/pem"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+func TestPasswordFromTheEnvironment(t *testing.T) {
+	store := "--store=redis://" + testserver.Redis(t, "--requirepass", "a/b@c").Addr
+	_, message := finish(t, exitFailed, command("interrupted", store))
+	contains(t, message, "NOAUTH")
+	t.Setenv(passwordEnv, "a/b@c")
+	contains(t, cmdOut(t, 0, "interrupted", store), "No key is interrupted")
+}
+
+func TestBadEncryptionKeyIsNotPrinted(t *testing.T) {
+	t.Setenv(keysEnv, strings.Repeat("A", 43)+"=, hunter2")
+	if _, message := finish(t, exitUsage, command("bench")); !strings.Contains(message, "key 2") || strings.Contains(message, "hunter2") {
+		t.Error(message)
+	}
+}
+
+func TestRedisOverTLS(t *testing.T) {
+	donor := httptest.NewTLSServer(nil)
+	donor.Close()
+	key, err := x509.MarshalPKCS8PrivateKey(donor.TLS.Certificates[0].PrivateKey)
+	must(t, err)
+	file, addr := filepath.Join(t.TempDir(), "tls.pem"), testserver.FreeAddr(t)
+	must(t, os.WriteFile(file, append(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: donor.Certificate().Raw}),
+		pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})...), 0o600))
+	testserver.Redis(t, "--tls-port", strings.Split(addr, ":")[1], "--tls-cert-file", file, "--tls-key-file", file, "--tls-auth-clients", "no")
+
+	t.Setenv("ONCEKEY_STORE", "rediss://"+addr)
+	_, message := finish(t, exitFailed, command("interrupted"))
+	contains(t, message, "certificate")
+	t.Setenv("ONCEKEY_STORE", "rediss://"+addr+"?skip_verify=true")
+	contains(t, cmdOut(t, 0, "interrupted"), "No key is interrupted")
+}
+
+func TestOneNodeDoesNotPassForItsCluster(t *testing.T) {
+	_, message := finish(t, exitFailed, command("interrupted", "--store=redis://"+testserver.Redis(t, "--cluster-enabled", "yes").Addr))
+	contains(t, message, "redis+cluster://")
+}
+
+func TestCheckNamesProblemAndRemedy(t *testing.T) {
+	store := "--store=redis://" + testserver.Redis(t, "--maxmemory-policy", "volatile-lru", "--appendonly", "yes").Addr + "?replicas=2"
+	contains(t, cmdOut(t, exitFindings, "check", store), "volatile-lru", "noeviction", "Options.Replicas is 2")
+	if got := jsonLines[finding](t, cmdOut(t, exitFindings, "check", "--json", store)); len(got) != 2 || got[0].Subject != "eviction" || got[0].Remedy == "" {
+		t.Errorf("got %+v", got)
+	}
+}

@@ -1,0 +1,65 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/go-zookeeper/zk"
+
+	"github.com/oncekey/oncekey/backend/zookeeper"
+)
+
+func zooKeeperEngine(rest, sandbox string) (engine, error) {
+	if strings.ContainsAny(rest, "@?") {
+		return engine{}, errors.New("a ZooKeeper URL takes no user, password or parameters")
+	}
+	hosts, root, _ := strings.Cut(rest, "/")
+	servers := strings.Split(strings.ReplaceAll(hosts, " ", ""), ",")
+	root = "/" + cmp.Or(strings.TrimSuffix(root, "/"), "oncekey")
+	var e engine
+	if sandbox != "" {
+		root += "_" + sandbox
+		e.remove = func(context.Context) error {
+			conn, _, err := zk.Connect(servers, 15*time.Second, zk.WithLogger(log.New(io.Discard, "", 0)))
+			if err == nil {
+				defer conn.Close()
+				err = removeTree(conn, root, 2)
+			}
+			if err != nil {
+				return fmt.Errorf("the znode %s is left behind: %w", root, err)
+			}
+			return nil
+		}
+	}
+	var err error
+	e.Backend, err = zookeeper.New(servers, zookeeper.Options{Root: root})
+	return e, err
+}
+
+// removeTree works on the branches of the top levels at once.
+func removeTree(conn *zk.Conn, path string, levels int) error {
+	children, _, err := conn.Children(path)
+	failures := make([]error, len(children))
+	var wg sync.WaitGroup
+	for i, child := range children {
+		wg.Go(func() { failures[i] = removeTree(conn, path+"/"+child, levels-1) })
+		if levels <= 0 {
+			wg.Wait()
+		}
+	}
+	wg.Wait()
+	if err = cmp.Or(err, cmp.Or(failures...)); err == nil {
+		err = conn.Delete(path, -1)
+	}
+	if errors.Is(err, zk.ErrNoNode) {
+		return nil // the server removes empty containers
+	}
+	return err
+}
