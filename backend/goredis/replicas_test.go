@@ -56,7 +56,7 @@ func TestFailoverLosesWhatNoReplicaConfirmed(t *testing.T) {
 			})
 			p.cutLink()
 			try(oncekey.Request{Key: "after"})
-			is(t, p.replica.Admin.SlaveOf(t.Context(), "no", "one").Err(), nil)
+			is(t, p.replica.Admin.ReplicaOf(t.Context(), "no", "one").Err(), nil)
 
 			promoted, lost := newStore(t, p.replica.Admin, time.Hour), 0
 			for _, r := range done {

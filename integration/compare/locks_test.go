@@ -57,15 +57,18 @@ var libraries = []struct {
 	{"rueidislock", func(b *testing.B, addr string) locker {
 		locks, err := rueidislock.NewLocker(rueidislock.LockerOption{
 			ClientOption: rueidis.ClientOption{InitAddress: []string{addr}}, KeyMajority: 1, NoLoopTracking: true, KeyValidity: lease,
+			TryNextAfter: time.Second, // a crowd on a small machine outlasts the default, 20 ms
 		})
 		must(b, err)
 		b.Cleanup(locks.Close)
+		patience, stop := context.WithTimeout(background, time.Minute) // a waiter that misses its message waits for ever
+		b.Cleanup(stop)
 		return func(name string, wait bool) (func() error, error) {
-			acquire := locks.TryWithContext
+			acquire, ctx := locks.TryWithContext, background
 			if wait {
-				acquire = locks.WithContext
+				acquire, ctx = locks.WithContext, patience
 			}
-			_, cancel, err := acquire(background, name)
+			_, cancel, err := acquire(ctx, name)
 			return func() error { cancel(); return nil }, err
 		}
 	}},

@@ -124,7 +124,7 @@ func BenchmarkEngines(b *testing.B) {
 			return goredis.New(testserver.RedisClient(b, testserver.Sentinel(b).Masters()[0].Addr), goredis.Options{Replicas: 1})
 		}},
 		{"PostgreSQL", func(b *testing.B) backend.Backend {
-			pool, err := pgxpool.New(background, testserver.PostgresURL(testserver.Postgres(b)))
+			pool, err := pgxpool.New(background, testserver.PostgresURL(testserver.Postgres(b, "-c", "fsync=on")))
 			must(b, err)
 			b.Cleanup(pool.Close)
 			engine := postgres.New(pool, postgres.Options{})
@@ -132,7 +132,7 @@ func BenchmarkEngines(b *testing.B) {
 			return engine
 		}},
 		{"ZooKeeper", func(b *testing.B) backend.Backend {
-			engine, err := zookeeper.New([]string{testserver.ZooKeeper(b, 1)[0].Addr}, zookeeper.Options{})
+			engine, err := zookeeper.New([]string{testserver.ZooKeeper(b, 1, "forceSync=yes")[0].Addr}, zookeeper.Options{})
 			must(b, err)
 			return engine
 		}},

@@ -112,7 +112,7 @@ func (tr *trial) migrateSlots() {
 	from, to := masters[0], masters[1]
 	fromID, toID := from.ID(), to.ID()
 	var slots []int
-	for _, r := range from.Admin.ClusterSlots(ctx).Val() {
+	for _, r := range from.Admin.ClusterSlots(ctx).Val() { //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
 		for slot := r.Start; r.Nodes[0].ID == fromID && slot <= r.End; slot++ {
 			slots = append(slots, slot)
 		}

@@ -128,7 +128,7 @@ func (g *Group) AwaitHealth(tb testing.TB) {
 func (s *RedisServer) Follow(addr string) {
 	s.tb.Helper()
 	ctx := context.Background()
-	Eventually(s.tb, "the server has loaded its data", func() bool { return s.Admin.SlaveOf(ctx, "127.0.0.1", port(addr)).Err() == nil })
+	Eventually(s.tb, "the server has loaded its data", func() bool { return s.Admin.ReplicaOf(ctx, "127.0.0.1", port(addr)).Err() == nil })
 	_ = s.Admin.ConfigRewrite(ctx) // fails if there is no file
 	Eventually(s.tb, "the replica is in step", func() bool { return s.Info("master_link_status") == "up" })
 }

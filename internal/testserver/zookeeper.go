@@ -20,8 +20,9 @@ type ZooKeeperServer struct {
 }
 
 // ZooKeeper starts an ensemble of n servers that grant sessions of 1 to 10 seconds.
+// They don't sync their disks, unless a further line of settings says so.
 // ONCEKEY_TEST_ZOOKEEPER names another class path than Debian's.
-func ZooKeeper(tb testing.TB, n int) []*ZooKeeperServer {
+func ZooKeeper(tb testing.TB, n int, settings ...string) []*ZooKeeperServer {
 	tb.Helper()
 	const install = "install ZooKeeper (Debian: apt-get install zookeeper)"
 	java, jar := Find(tb, "java", install), "/usr/share/java/zookeeper.jar"
@@ -29,7 +30,7 @@ func ZooKeeper(tb testing.TB, n int) []*ZooKeeperServer {
 		Missing(tb, install)
 	}
 	config := "tickTime=500\ninitLimit=40\nsyncLimit=10\nmaxClientCnxns=0\nforceSync=no\n" +
-		"admin.enableServer=false\n4lw.commands.whitelist=*\nclientPortAddress=127.0.0.1\n"
+		"admin.enableServer=false\n4lw.commands.whitelist=*\nclientPortAddress=127.0.0.1\n" + strings.Join(settings, "\n") + "\n"
 	for id := 1; id <= n && n > 1; id++ {
 		config += fmt.Sprintf("server.%d=%s:%s\n", id, FreeAddr(tb), port(FreeAddr(tb)))
 	}
