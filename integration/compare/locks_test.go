@@ -4,6 +4,7 @@ package compare
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"testing"
@@ -61,14 +62,16 @@ var libraries = []struct {
 		})
 		must(b, err)
 		b.Cleanup(locks.Close)
-		patience, stop := context.WithTimeout(background, time.Minute) // a waiter that misses its message waits for ever
-		b.Cleanup(stop)
 		return func(name string, wait bool) (func() error, error) {
-			acquire, ctx := locks.TryWithContext, background
-			if wait {
-				acquire, ctx = locks.WithContext, patience
+			for wait {
+				// Now and then a waiter is never woken, so it asks again each second.
+				ctx, stop := context.WithTimeout(background, time.Second)
+				if _, cancel, err := locks.WithContext(ctx, name); !errors.Is(err, context.DeadlineExceeded) {
+					return func() error { cancel(); stop(); return nil }, err
+				}
+				stop()
 			}
-			_, cancel, err := acquire(ctx, name)
+			_, cancel, err := locks.TryWithContext(background, name)
 			return func() error { cancel(); return nil }, err
 		}
 	}},

@@ -1,0 +1,63 @@
+//go:build unix
+
+package faults
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/oncekey/oncekey"
+	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/backend/postgres"
+	"github.com/oncekey/oncekey/backend/zookeeper"
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+func TestOutage(t *testing.T) {
+	t.Run("PostgreSQL", func(t *testing.T) {
+		link := testserver.NewProxy(t, testserver.Postgres(t))
+		pool, err := pgxpool.New(t.Context(), testserver.PostgresURL(link.Addr))
+		must(t, err)
+		t.Cleanup(pool.Close)
+		engine := postgres.New(pool, postgres.Options{})
+		must(t, engine.Migrate(t.Context()))
+		outage(t, engine, link)
+	})
+	t.Run("ZooKeeper", func(t *testing.T) {
+		link := testserver.NewProxy(t, testserver.ZooKeeper(t, 1)[0].Addr)
+		engine, err := zookeeper.New([]string{link.Addr}, zookeeper.Options{})
+		must(t, err)
+		outage(t, engine, link)
+	})
+}
+
+func outage(t *testing.T, engine backend.Backend, link *testserver.Proxy) {
+	s, err := oncekey.New(engine, oncekey.Options{Lease: 2 * lease})
+	must(t, err)
+	defer s.Close()
+	runs := 0
+	do := func(key string, patience time.Duration) (oncekey.Result[int], error) {
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		defer cancel()
+		return oncekey.Do(ctx, s, oncekey.Request{Key: key}, func(context.Context) (int, error) { runs++; return runs, nil })
+	}
+	_, err = do("before", time.Minute)
+	must(t, err)
+	l, err := s.Lock(t.Context(), "name", oncekey.LockOptions{})
+	must(t, err)
+
+	link.SetRule(func(_, _ []byte) testserver.Verdict { return testserver.Swallow })
+	if _, err := do("during", lease/4); !errors.Is(err, oncekey.ErrUnavailable) || runs != 1 {
+		t.Errorf("got %v after %d runs", err, runs)
+	}
+	testserver.Eventually(t, "the holder is told", func() bool { return errors.Is(context.Cause(l.Context()), oncekey.ErrLeaseLost) })
+
+	link.SetRule(nil)
+	link.CutAll()
+	testserver.Eventually(t, "service resumes", func() bool { _, err := do("during", time.Minute); return err == nil })
+	testserver.Eventually(t, "the first result is replayed", func() bool { res, _ := do("before", time.Minute); return res.Value == 1 })
+}

@@ -1,0 +1,86 @@
+// Package manual tests what the README and docs tell a newcomer.
+package manual
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/oncekey/oncekey/internal/testserver"
+)
+
+const root = "../.."
+
+func read(t *testing.T, path string) string {
+	t.Helper()
+	text, err := os.ReadFile(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(text)
+}
+
+func groups(pattern, text string) (found []string) {
+	for _, match := range regexp.MustCompile(pattern).FindAllStringSubmatch(text, -1) {
+		found = append(found, match[1])
+	}
+	return found
+}
+
+func TestLinks(t *testing.T) {
+	pages, _ := filepath.Glob(root + "/docs/*.md")
+	readme := read(t, root+"/README.md")
+	for _, page := range pages {
+		if !strings.Contains(readme, "(docs/"+filepath.Base(page)+")") {
+			t.Errorf("the README doesn't list %s", page)
+		}
+	}
+	for _, page := range append(pages, root+"/README.md") {
+		for _, link := range groups(`\]\(([^):\s]+)\)`, read(t, page)) {
+			file, anchor, _ := strings.Cut(link, "#")
+			target := page
+			if file != "" {
+				target = filepath.Join(filepath.Dir(page), file)
+			}
+			if headings := groups(`(?m)^#+ (.*)`, read(t, target)); anchor != "" && !slices.ContainsFunc(headings, func(heading string) bool {
+				return anchor == regexp.MustCompile(`[^\w-]`).ReplaceAllString(strings.ReplaceAll(strings.ToLower(heading), " ", "-"), "")
+			}) {
+				t.Errorf("%s: %s has no such heading", page, link)
+			}
+		}
+	}
+}
+
+func TestTheReadmeShowsAnExample(t *testing.T) {
+	code := groups("(?s)```go\n(.*?)```", read(t, root+"/README.md"))[0]
+	if !strings.Contains(strings.ReplaceAll(read(t, root+"/httpadapter/example_test.go"), "\n\t", "\n"), code) {
+		t.Errorf("ExampleMiddleware lacks:\n%s", code)
+	}
+}
+
+func TestGuaranteesNameRealTests(t *testing.T) {
+	git := testserver.Find(t, "git", "install git")
+	for _, cell := range groups(`(?m)\| ([^|]*) \|$`, read(t, root+"/docs/guarantees.md")) {
+		for _, name := range groups("`([A-Z]\\w+)`", cell) {
+			if err := exec.Command(git, "-C", root, "grep", "-qw", name, "--", "*.go").Run(); err != nil {
+				t.Errorf("%s: %v", name, err)
+			}
+		}
+	}
+}
+
+func TestARedisProgramLinksNoOtherEngine(t *testing.T) {
+	list := exec.Command("go", "list", "-deps", ".", "./httpadapter", "./backend/goredis")
+	list.Dir = root
+	out, err := list.Output()
+	if err != nil || !strings.Contains(string(out), "go-redis") {
+		t.Fatalf("%v\n%s", err, out)
+	}
+	if linked := groups(`(.*(?:pgx|zookeeper|prometheus|miniredis|testserver).*)`, string(out)); linked != nil {
+		t.Errorf("it links %q", linked)
+	}
+}
