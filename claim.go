@@ -29,6 +29,10 @@ func (r *run) claim(ctx context.Context) (stored []byte, err error) {
 		sent := time.Now()
 		rec, err := s.backend.Claim(ctx, r.claimed)
 		if err != nil {
+			// A caller who fails open must hear of another's attempt.
+			if rec.State != backend.Absent && (rec.Token != r.claimed.Token || rec.Attempt > 1) {
+				r.info.Number = max(rec.Attempt, 1)
+			}
 			return nil, r.abandon(ctx, true, unavailable(ctx, err))
 		}
 		if rec.State == backend.Running && rec.Token == r.claimed.Token {

@@ -43,6 +43,7 @@ type Backend interface {
 	// The claim was granted if the record is Running under c.Token, and then
 	// only State, Token and Attempt need be set. A refusal changes nothing.
 	// After an error, the caller sends Release and never claims with the token again.
+	// A record that comes with an error was seen but not confirmed.
 	Claim(ctx context.Context, c Claim) (Record, error)
 
 	// Update applies u, or returns ErrStale and changes nothing. See [Op].

@@ -116,7 +116,7 @@ func (c *checkup) settings(ctx context.Context) error {
 
 func (c *checkup) commands(ctx context.Context) error {
 	b, key := c.backend, c.unusedKey(ctx)
-	remedy := fmt.Sprintf("Give the user ~%s* +eval +evalsha +@string +@keyspace +time +wait.", globEscaper.Replace(b.prefix))
+	remedy := fmt.Sprintf("Give the user ~%s* +eval +evalsha +@string +del +exists +persist +pexpire +pttl +scan +select +time +wait.", globEscaper.Replace(b.prefix))
 	script := redis.NewScript(scripts.Source("check"))
 	failures, err := script.Eval(ctx, c.server, []string{key}, b.channel).StringSlice()
 	if err == nil {

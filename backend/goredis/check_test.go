@@ -11,7 +11,7 @@ import (
 )
 
 // leastRights is what docs/operations.md and Check's remedies ask for.
-const leastRights = "~oncekey:* +eval +evalsha +@string +@keyspace +time +wait +info &oncekey:wake +publish +subscribe +ping"
+const leastRights = "~oncekey:* +eval +evalsha +@string +del +exists +persist +pexpire +pttl +scan +select +time +wait +info &oncekey:wake +publish +subscribe +ping"
 
 func asUser(t *testing.T, s *testserver.RedisServer, rights string) *redis.Client {
 	is(t, s.Admin.ACLSetUser(t.Context(), "app", strings.Fields("reset resetchannels on >secret "+rights)...).Err(), nil)

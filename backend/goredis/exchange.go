@@ -181,8 +181,10 @@ func (b *Backend) distribute(c *command) []*call {
 		b.multiKey.Store(false)
 		return c.calls
 	}
-	for _, op := range c.calls {
-		op.err = err
+	for i, op := range c.calls {
+		if op.err = err; i < len(replies) && replies[i] != nil {
+			op.err = unconfirmed{err, replies[i]}
+		}
 	}
 	return nil
 }

@@ -1,9 +1,11 @@
 package goredis
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha1" // the only digest that Lua has; it tells versions apart and protects nothing
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"strconv"
 	"strings"
@@ -42,17 +44,20 @@ func (b *Backend) Claim(ctx context.Context, c backend.Claim) (backend.Record, e
 	}
 	op := newCall(claimScript, key, terms, millis(c.Lease), keepMillis(c.Lease, c.TTL), c.Data)
 	op.undo = func() *call { return newCall(releaseScript, key, terms[:len(c.Token)], true) }
-	if err := b.do(ctx, op); err != nil {
+	err := b.do(ctx, op)
+	if u, ok := errors.AsType[unconfirmed](err); ok {
+		op = &call{script: claimScript, reply: u.reply}
+	} else if err != nil {
 		return backend.Record{}, err
 	}
 	switch reply := op.reply.(type) {
 	case int64:
-		return backend.Record{State: backend.Running, Token: c.Token, Attempt: int(reply)}, nil
+		return backend.Record{State: backend.Running, Token: c.Token, Attempt: int(reply)}, err
 	case string:
-		return parseRecord(reply, -1), nil
+		return parseRecord(reply, -1), err
 	}
-	rec, _, err := op.record()
-	return rec, err
+	rec, _, malformed := op.record()
+	return rec, cmp.Or(err, malformed)
 }
 
 // Update implements [backend.Backend].

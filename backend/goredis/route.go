@@ -23,6 +23,14 @@ func (id scriptID) counts() bool {
 	return id != unlockScript && id != releaseScript && id != waitScript && id != getScript
 }
 
+// unconfirmed is the failure of a call that the master did answer.
+type unconfirmed struct {
+	error
+	reply any
+}
+
+func (u unconfirmed) Unwrap() error { return u.error }
+
 type route struct {
 	server redis.UniversalClient
 	asking bool // the slot is on its way to this server
