@@ -31,7 +31,7 @@ func (c *checkCmd) Run(ctx context.Context, u storeURL) error {
 		findings, err := s.engine.check(ctx)
 		var rows []finding
 		for _, f := range findings {
-			rows = append(rows, finding(f))
+			rows = append(rows, finding{f.Server, f.Subject, ownTerms.Replace(f.Problem), ownTerms.Replace(f.Remedy)})
 		}
 		if err := cmp.Or(printRows(c.format, "SERVER\tSUBJECT\tPROBLEM AND REMEDY", rows...), err); err != nil {
 			return err

@@ -75,10 +75,18 @@ func (k keyArgs) inspect(ctx context.Context, s *store) (status, error) {
 	switch {
 	case st.State == oncekey.StateAbsent:
 		err = exitError{fmt.Errorf("the scope %s has no key %s", quoted(st.Scope), quoted(st.Key)), exitAbsent}
-	case err != nil && !errors.Is(err, oncekey.ErrUnavailable) && !errors.Is(err, oncekey.ErrUnreadable):
-		err = usage(err)
+	case err != nil:
+		err = blame(err)
 	}
 	return status(st), err
+}
+
+// blame puts an error down to the arguments, unless it is the store's.
+func blame(err error) error {
+	if errors.Is(err, oncekey.ErrUnavailable) || errors.Is(err, oncekey.ErrUnreadable) {
+		return err
+	}
+	return usage(err)
 }
 
 // show prints an absent key too.
@@ -204,7 +212,7 @@ func (c *eraseCmd) Run(ctx context.Context, u storeURL) error {
 		}
 		n, err := s.Erase(ctx, scope)
 		if err != nil && n == 0 {
-			return err
+			return blame(err)
 		}
 		return cmp.Or(printRows(c.format, "SCOPE\tERASED", erasure{scope, n}), err)
 	})

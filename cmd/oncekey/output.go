@@ -69,10 +69,15 @@ var (
 	invisible = regexp.MustCompile(`[\s\pC\pZ]+`)
 )
 
+// ownTerms names the library's settings as the command's user sets them.
+var ownTerms = strings.NewReplacer("Options.Replicas", "the URL's ?replicas", "Options.Root", "the root", "Options.Lease", "--lease",
+	"Options.Methods", "--methods", "Options.Header", "--header", "Options.ReplayCookies", "--replay-cookies", "httpadapter: ", "",
+	"call Migrate", "check the database and search_path, start oncekey proxy")
+
 // oneLine is an error as it may be printed.
 func oneLine(err error) string {
 	text := password.ReplaceAllString(userInfo.ReplaceAllString(err.Error(), "://***@"), "${1}***")
-	return invisible.ReplaceAllString(strings.TrimPrefix(text, "oncekey: "), " ")
+	return invisible.ReplaceAllString(ownTerms.Replace(strings.TrimPrefix(text, "oncekey: ")), " ")
 }
 
 type confirmation struct {

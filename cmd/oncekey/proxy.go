@@ -12,6 +12,7 @@ import (
 	"os"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -62,7 +63,7 @@ func (t *ttl) UnmarshalText(text []byte) (err error) {
 var (
 	headerName = regexp.MustCompile("^[0-9A-Za-z!#$%&'*+.^_`|~-]+$")
 	// Stored scopes depend on this list: a change would make keys run again.
-	credential = regexp.MustCompile(`(?i)authorization|cookie|key|token|secret|password|session`)
+	credential = regexp.MustCompile(`(?i)auth$|authorization|authentication|assertion|bearer|cookie|credential|jwt|key|password|secret|session|token`)
 )
 
 func (c *proxyCmd) validate() (upstream *url.URL, err error) {
@@ -77,7 +78,9 @@ func (c *proxyCmd) validate() (upstream *url.URL, err error) {
 	for i := range c.Methods {
 		c.Methods[i] = strings.TrimSpace(c.Methods[i])
 	}
-	upstream, err = url.Parse(c.Upstream)
+	if upstream, err = url.Parse(c.Upstream); err == nil {
+		_, err = strconv.ParseUint(cmp.Or(upstream.Port(), "80"), 10, 16)
+	}
 	switch {
 	case err != nil || upstream.Scheme != "http" && upstream.Scheme != "https" || upstream.Host == "" || upstream.User != nil:
 		return nil, errors.New("--upstream must be a URL such as http://localhost:3000, with no user or password")
@@ -145,5 +148,5 @@ func (c *proxyCmd) Run(ctx context.Context, u storeURL) (err error) {
 	if err := s.probe(ctx); err != nil {
 		return err
 	}
-	return c.serve(ctx, s, protect(c.forwardTo(upstream, log)), collector, log)
+	return c.serve(ctx, s, protected(protect, c.forwardTo(upstream, log)), collector, log)
 }

@@ -149,6 +149,53 @@ func TestUpstreamThatFailsMidwayIsUnknownAndAskedOnce(t *testing.T) {
 	}
 }
 
+func TestAnswerCutByTheTimeoutDoesNotRunAgain(t *testing.T) {
+	p := startProxy(t, upstream(t, func(w http.ResponseWriter, r *http.Request) {
+		w.WriteHeader(http.StatusCreated)
+		fmt.Fprint(w, "half")
+		w.(http.Flusher).Flush()
+		<-r.Context().Done()
+	}), "--timeout=1s")
+	contains(t, p.post("/", "key"), "broken")
+	contains(t, p.post("/", "key"), "410")
+}
+
+func TestClientsHeadersChangeNothingOfTheProxys(t *testing.T) {
+	p := startProxy(t, upstream(t, func(w http.ResponseWriter, r *http.Request) {
+		w.Header()["Content-Type"] = nil
+		fmt.Fprint(w, r.Header["X-User"], r.Header["Idempotency-Key"], r.Header["X_user"], r.Header["Idempotency_attempt"], r.Header["Upgrade"])
+	}))
+	for method, upgrade := range map[string]string{"POST": "websocket", "GET": "h2c"} {
+		contains(t, send(method, p.url, "X-User", "alice", "Idempotency-Key", "key", "X_User", "bob", "Idempotency_Attempt", "9",
+			"Connection", "X-User, Idempotency-Key, Upgrade", "Upgrade", upgrade), "200 [alice] [key] [] [] []")
+	}
+	for range 2 {
+		out, _ := finish(t, 0, exec.Command(testserver.Find(t, "curl", "install curl"), "-si", "--noproxy", "*", p.url, "-HX-User:a", "-HIdempotency-Key:b", "-dc"))
+		if strings.Contains(out, "Content-Type") {
+			t.Errorf("the proxy added a type:\n%s", out)
+		}
+	}
+}
+
+func TestFailOpenSparesAKeyThatNoReplicaConfirmed(t *testing.T) {
+	var runs atomic.Int32
+	service := upstream(t, func(w http.ResponseWriter, r *http.Request) {
+		if runs.Add(1); r.URL.Path == "/fail" {
+			w.WriteHeader(http.StatusInternalServerError)
+		}
+	})
+	store := "--store=redis://" + testserver.Redis(t).Addr + "?read_timeout=1s"
+	before, after := startProxy(t, service, store), startProxy(t, service, store+"&replicas=1", "--fail-open")
+	for _, path := range []string{"/done", "/fail"} {
+		before.post(path, path)
+		contains(t, after.post(path, path), "503")
+	}
+	contains(t, after.post("/", "new"), "200")
+	if runs.Load() != 3 {
+		t.Errorf("%d runs for 3 keys", runs.Load())
+	}
+}
+
 func TestWhatTheUpstreamIsTold(t *testing.T) {
 	p := startProxy(t, upstream(t, func(w http.ResponseWriter, r *http.Request) {
 		fmt.Fprintf(w, "%s%s %q %q %q %q", r.Host, r.RequestURI, r.Header[attemptHeader], r.Header["X-Forwarded-For"], r.Header["X-Forwarded-Proto"], r.Header["Accept-Encoding"])
@@ -167,6 +214,8 @@ func TestGoldenScopes(t *testing.T) {
 	for name, want := range map[string]string{
 		"x-user-id": "alice", "Host": "shop.example", "authorization": hashed, "Cookie": hashed, "X-API-Key": hashed,
 		"X-Auth-Token": hashed, "Client-Secret": hashed, "Password": hashed, "X-Session": hashed,
+		"X-Auth": hashed, "Authentication": hashed, "X-Assertion": hashed, "X-JWT": hashed, "Bearer": hashed, "X-Credential": hashed,
+		"X-Auth-Request-User": "alice", "X-Authenticated-User": "alice",
 	} {
 		r := httptest.NewRequest("POST", "http://Shop.example/", nil)
 		r.Header.Set(name, "alice")

@@ -12,11 +12,13 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"strconv"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/oncekey/oncekey"
 	"github.com/oncekey/oncekey/httpadapter"
+	"github.com/oncekey/oncekey/internal/attempt"
 )
 
 const (
@@ -50,18 +52,66 @@ func (c *proxyCmd) forwardTo(upstream *url.URL, log *slog.Logger) http.Handler {
 					r.Out.Header[name] = values
 				}
 			}
-			r.Out.Header.Del(attemptHeader)
-			if n := oncekey.Attempt(r.In.Context()); n > 0 {
-				r.Out.Header.Set(attemptHeader, strconv.Itoa(n))
-			}
+			c.setOwnHeaders(r)
 		},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, err error) {
 			if oncekey.Attempt(r.Context()) > 0 || r.Context().Err() == nil { // else the client has gone
-				log.Warn("the upstream failed", "method", r.Method, "path", r.URL.Path, "error", err)
+				cause, _, _ := strings.Cut(err.Error(), `"`) // net/http quotes a malformed answer
+				log.Warn("the upstream failed", "method", r.Method, "path", r.URL.Path, "error", cause)
 			}
 			reportFailure(w, r, err)
 		},
 	}
+}
+
+// setOwnHeaders shows the upstream the request as the middleware saw it.
+func (c *proxyCmd) setOwnHeaders(r *httputil.ProxyRequest) {
+	out := r.Out.Header
+	for name := range out {
+		// CGI and WSGI take an underscore for a dash.
+		if dashed := strings.ReplaceAll(name, "_", "-"); strings.EqualFold(dashed, attemptHeader) || strings.EqualFold(dashed, c.ScopeHeader) {
+			delete(out, name)
+		}
+	}
+	// A client can have any header dropped, by naming it in Connection.
+	for _, name := range []string{c.ScopeHeader, c.Header} {
+		if values := r.In.Header.Values(name); values != nil {
+			out[http.CanonicalHeaderKey(name)] = values
+		}
+	}
+	n := oncekey.Attempt(r.In.Context())
+	if n > 0 {
+		out.Set(attemptHeader, strconv.Itoa(n))
+	}
+	// Requests in a tunnel would pass unprotected.
+	if n > 0 || strings.Contains(strings.ToLower(out.Get("Upgrade")), "h2c") {
+		out.Del("Upgrade")
+		out.Del("Connection")
+	}
+}
+
+type cutKey struct{}
+
+// protected keeps an answer that the proxy itself cuts short, as for a slow client,
+// from passing for the upstream's failure: that would run the request again.
+func protected(protect func(http.Handler) http.Handler, forward http.Handler) http.Handler {
+	inner := protect(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		defer func() {
+			// ReverseProxy's way to give up on a body is a panic.
+			if a := attempt.From(r.Context()); a != nil && r.Context().Err() != nil && recover() != nil {
+				a.DropResult()
+				*r.Context().Value(cutKey{}).(*bool) = true
+			}
+		}()
+		w.Header()["Content-Type"] = nil // or net/http would guess one
+		forward.ServeHTTP(w, r)
+	}))
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		cut := false
+		if inner.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), cutKey{}, &cut))); cut {
+			panic(http.ErrAbortHandler)
+		}
+	})
 }
 
 // transport gives a request with a key its own connection. On a reused one that

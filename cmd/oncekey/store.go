@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/base64"
@@ -97,13 +98,13 @@ func (u storeURL) engine(why purpose) (engine, error) {
 	if why == toBench {
 		sandbox = "bench_" + strings.ToLower(rand.Text()[:10])
 	}
-	scheme, rest, _ := strings.Cut(strings.TrimSpace(string(u)), "://")
+	scheme, rest, _ := strings.Cut(cmp.Or(strings.TrimSpace(string(u)), "memory"), "://")
 	// Otherwise a part of such a password would be taken for the host or path, and printed.
-	if end := strings.IndexAny(rest, "/?#"); end >= 0 && strings.Contains(rest[end:], "@") {
+	if end := strings.IndexAny(rest, "/?#"); end >= 0 && strings.Contains(rest[end:], "@") || strings.Count(rest, "@") > 1 {
 		return engine{}, errors.New("the URL is ambiguous: percent-encode each / ? # and @ in its password and parameters, or use " + passwordEnv)
 	}
 	switch scheme = strings.ToLower(scheme); scheme {
-	case "", "memory":
+	case "memory":
 		if why == toOperate {
 			return engine{}, errors.New("this command needs a shared store, such as redis://localhost:6379; ONCEKEY_STORE may name it too")
 		}
@@ -113,7 +114,7 @@ func (u storeURL) engine(why purpose) (engine, error) {
 	case "postgres", "postgresql":
 		return postgresEngine(rest, why, sandbox)
 	case "zookeeper", "zk":
-		return zooKeeperEngine(rest, sandbox)
+		return zooKeeperEngine(rest, why, sandbox)
 	}
 	return engine{}, errors.New("the URL must be memory, or start with redis://, rediss://, redis+sentinel://, redis+cluster://, postgres:// or zookeeper://")
 }

@@ -54,8 +54,13 @@ func redisEngine(scheme, rest, sandbox string) (engine, error) {
 		query.Add("addr", host)
 	}
 	u.RawQuery = query.Encode()
+	if mode == "cluster" && strings.Trim(u.Path, "/0") != "" {
+		return engine{}, errors.New("a cluster has only the database 0")
+	}
 	client, err := redisClient(mode, u.String())
-	if err != nil {
+	if err != nil && query.Has("password") && strings.Contains(err.Error(), "unexpected option") {
+		return engine{}, errors.New("the URL has an unknown parameter; in a password, write & as %26")
+	} else if err != nil {
 		return engine{}, err
 	}
 
@@ -68,6 +73,9 @@ func redisEngine(scheme, rest, sandbox string) (engine, error) {
 	e.Backend, e.check = b, b.Check
 	e.prepare = func(ctx context.Context) error {
 		info, err := client.Info(ctx, "cluster").Result()
+		if errors.Is(err, redis.Nil) {
+			return fmt.Errorf("the sentinels know no master named %s", quoted(query.Get("master_name")))
+		}
 		if _, answered := errors.AsType[redis.Error](err); answered && !redis.IsAuthError(err) && mode != "cluster" {
 			return nil // INFO may be denied
 		}
@@ -118,6 +126,7 @@ func redisClient(mode, url string) (redis.UniversalClient, error) {
 		if err != nil {
 			return nil, err
 		}
+		o.ReadOnly, o.RouteByLatency, o.RouteRandomly = false, false, false // a replica may be behind
 		o.Password, o.ContextTimeoutEnabled = cmp.Or(password, o.Password), true
 		return redis.NewClusterClient(o), nil
 	}

@@ -51,9 +51,20 @@ func TestOneNodeDoesNotPassForItsCluster(t *testing.T) {
 	contains(t, message, "redis+cluster://")
 }
 
+func TestMistypedNamesDoNotPassForAnEmptyStore(t *testing.T) {
+	t.Run("ZooKeeper", func(t *testing.T) {
+		_, message := finish(t, exitFailed, command("interrupted", "--store=zookeeper://"+testserver.ZooKeeper(t, 1)[0].Addr+"/typo"))
+		contains(t, message, "/typo", "does not exist")
+	})
+	t.Run("Sentinel", func(t *testing.T) {
+		_, message := finish(t, exitFailed, command("interrupted", "--store=redis+sentinel://"+testserver.Sentinel(t).Addrs()[0]+"?master_name=typo"))
+		contains(t, message, "no master named typo")
+	})
+}
+
 func TestCheckNamesProblemAndRemedy(t *testing.T) {
 	store := "--store=redis://" + testserver.Redis(t, "--maxmemory-policy", "volatile-lru", "--appendonly", "yes").Addr + "?replicas=2"
-	contains(t, cmdOut(t, exitFindings, "check", store), "volatile-lru", "noeviction", "Options.Replicas is 2")
+	contains(t, cmdOut(t, exitFindings, "check", store), "volatile-lru", "noeviction", "?replicas is 2")
 	if got := jsonLines[finding](t, cmdOut(t, exitFindings, "check", "--json", store)); len(got) != 2 || got[0].Subject != "eviction" || got[0].Remedy == "" {
 		t.Errorf("got %+v", got)
 	}

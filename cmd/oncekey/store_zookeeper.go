@@ -16,23 +16,43 @@ import (
 	"github.com/oncekey/oncekey/backend/zookeeper"
 )
 
-func zooKeeperEngine(rest, sandbox string) (engine, error) {
+func zooKeeperEngine(rest string, why purpose, sandbox string) (engine, error) {
 	if strings.ContainsAny(rest, "@?") {
 		return engine{}, errors.New("a ZooKeeper URL takes no user, password or parameters")
 	}
 	hosts, root, _ := strings.Cut(rest, "/")
 	servers := strings.Split(strings.ReplaceAll(hosts, " ", ""), ",")
 	root = "/" + cmp.Or(strings.TrimSuffix(root, "/"), "oncekey")
+	withConn := func(ctx context.Context, use func(*zk.Conn) error) error {
+		conn, _, err := zk.Connect(servers, 15*time.Second, zk.WithLogger(log.New(io.Discard, "", 0)))
+		if err != nil {
+			return err
+		}
+		defer conn.Close()
+		done := make(chan error, 1)
+		go func() { done <- use(conn) }()
+		select {
+		case err := <-done:
+			return err
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
 	var e engine
-	if sandbox != "" {
-		root += "_" + sandbox
-		e.remove = func(context.Context) error {
-			conn, _, err := zk.Connect(servers, 15*time.Second, zk.WithLogger(log.New(io.Discard, "", 0)))
-			if err == nil {
-				defer conn.Close()
-				err = removeTree(conn, root, 2)
-			}
+	switch why {
+	case toOperate:
+		// The engine would make a mistyped root, and find nothing wrong in it.
+		e.prepare = func(ctx context.Context) error {
+			err := withConn(ctx, func(conn *zk.Conn) error { _, _, err := conn.Get(root); return err })
 			if err != nil {
+				return fmt.Errorf("reading %s at %s: %w", root, hosts, err)
+			}
+			return nil
+		}
+	case toBench:
+		root += "_" + sandbox
+		e.remove = func(ctx context.Context) error {
+			if err := withConn(ctx, func(conn *zk.Conn) error { return removeTree(conn, root, 2) }); err != nil {
 				return fmt.Errorf("the znode %s is left behind: %w", root, err)
 			}
 			return nil
