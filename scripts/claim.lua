@@ -10,7 +10,8 @@
 -- As a rule every key of a batch is new, and one call can tell.
 local all_new, claimed = #KEYS > 2 and call('EXISTS', unpack(KEYS)) == 0, {}
 
-return each(4, function(key, at)
+local replayed
+local replies = each(4, function(key, at)
   local value = (not all_new or claimed[key]) and read(key)
   claimed[key] = true
   local token, terms = sub(ARGV[at + 1], 1, 16), sub(ARGV[at + 1], 17, 33)
@@ -19,7 +20,7 @@ return each(4, function(key, at)
     local r = parse(value)
     if not r then
       if #ARGV[at + 1] > 33 then
-        touch(key) -- a result must not be replayed before a replica has it
+        replayed = key
       end
       budget = budget - #value
       return value
@@ -34,3 +35,10 @@ return each(4, function(key, at)
   set(call, key, build(token, mode, terms, lease_end(ARGV[at + 2]), attempt, ARGV[at + 4]), ARGV[at + 3])
   return attempt
 end)
+
+-- A result must not be replayed before a replica has it. This comes last, because
+-- after one write Redis lets a script's others through however full it is.
+if replayed then
+  touch(replayed)
+end
+return replies

@@ -27,7 +27,8 @@ type Finding struct {
 }
 
 // Check looks at every master, and returns what should be mended. It needs no
-// CONFIG. The error is for a server that can't be reached or logged in to.
+// CONFIG. The error is for a server that can't be reached or logged in to, or
+// a client in a wrapper.
 func (b *Backend) Check(ctx context.Context) ([]Finding, error) {
 	servers, err := bounded(ctx, b.servers)
 	if err != nil {

@@ -2,6 +2,7 @@
 // through any go-redis client: one server, Sentinel, Cluster or Ring.
 //
 // Concurrent operations share round trips. The server must not evict keys.
+// A client in a wrapper that hides its kind can't scan or wait for replicas.
 // A Ring's shards must never change, and while one is down every call fails.
 package goredis
 
@@ -125,6 +126,16 @@ type (
 		Options() *redis.RingOptions
 	}
 )
+
+// knownKind fails for a wrapper, which may hide shards: a command with no key
+// would then reach just any of them.
+func (b *Backend) knownKind() error {
+	switch b.client.(type) {
+	case cluster, ring, interface{ Options() *redis.Options }:
+		return nil
+	}
+	return fmt.Errorf("goredis: a %T hides whether it has shards; pass the go-redis client itself", b.client)
+}
 
 // nodeFor keeps a failing shard from holding up the batches of the others.
 func (b *Backend) nodeFor(ctx context.Context, key string) *node {

@@ -31,8 +31,16 @@ func TestContractWithFewRights(t *testing.T) {
 }
 
 func TestOutOfMemory(t *testing.T) {
-	server, ctx := testserver.Redis(t), t.Context()
-	s := newStore(t, server.Admin, time.Hour)
+	for replicas := range 2 {
+		t.Run(fmt.Sprint("Replicas=", replicas), func(t *testing.T) {
+			p := newPair(t)
+			outOfMemory(t, p.master, p.store(t, replicas, time.Hour))
+		})
+	}
+}
+
+func outOfMemory(t *testing.T, server *testserver.RedisServer, s *oncekey.Store) {
+	ctx := t.Context()
 	limit := func(bytes string) { is(t, server.Admin.ConfigSet(ctx, "maxmemory", bytes).Err(), nil) }
 	held, err := s.Lock(ctx, "held", oncekey.LockOptions{})
 	is(t, err, nil)
@@ -174,6 +182,23 @@ func TestResultThatRedisRefusesStillCompletes(t *testing.T) {
 		_, err := oncekey.Do(t.Context(), s, waiting, func(context.Context) ([]byte, error) { return large, nil })
 		is(t, err, want)
 	}
+}
+
+func TestWrappedClientDoesNotPassForOneServer(t *testing.T) {
+	c := testserver.Redis(t).Admin
+	opaque := struct{ redis.UniversalClient }{c}
+	_, err := oncekey.Do(t.Context(), newStore(t, opaque, time.Hour), request, attemptNumber)
+	is(t, err, nil)
+	_, eraseErr := newStore(t, opaque, time.Hour).Erase(t.Context(), request.Scope)
+	_, checkErr := goredis.New(opaque, goredis.Options{}).Check(t.Context())
+	_, waitErr := oncekey.Do(t.Context(), storeOn(t, goredis.New(opaque, goredis.Options{Replicas: 1}), oncekey.Options{}), request, attemptNumber)
+	for _, err := range []error{eraseErr, checkErr, waitErr} {
+		if !strings.Contains(fmt.Sprint(err), "hides whether it has shards") {
+			t.Errorf("got %v", err)
+		}
+	}
+	_, err = newStore(t, struct{ *redis.Client }{c}, time.Hour).Erase(t.Context(), request.Scope)
+	is(t, err, nil)
 }
 
 func TestRingWithAShardDownRunsNothingAgain(t *testing.T) {

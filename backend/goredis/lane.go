@@ -16,7 +16,7 @@ const (
 )
 
 // node has the queues of one server. Each lane makes round trips of its own, so
-// that a renewal queues behind nothing, and nothing behind a large result.
+// that a renewal queues behind nothing, and nothing behind a large completion.
 type node struct {
 	common, renewals, bulky lane
 }

@@ -126,7 +126,7 @@ func (b *Backend) masterOf(ctx context.Context, key string) (redis.UniversalClie
 		shard, err := c.GetShardClientForKey(key)
 		return shard, cmp.Or(before, wholeRing(c), err)
 	}
-	return b.client, nil
+	return b.client, b.knownKind()
 }
 
 // wholeRing fails while a shard is down, because the Ring then looks for that

@@ -98,7 +98,7 @@ func (b *Backend) servers(ctx context.Context) (servers []redis.UniversalClient,
 		}
 		err = wholeRing(c)
 	default:
-		servers = append(servers, b.client)
+		return []redis.UniversalClient{b.client}, b.knownKind()
 	}
 	return servers, err
 }
