@@ -82,8 +82,11 @@ func (s *Store) Settle(ctx context.Context, scope, key string) error {
 			return ErrInProgress
 		}
 		env, err := parseEnvelope(k, rec)
-		if err != nil || rec.State == backend.Completed {
+		if err != nil {
 			return err
+		}
+		if rec.State == backend.Completed {
+			return s.rewrite(ctx, k, rec, rec.Data)
 		}
 		l, err := parseLabel(env.payload)
 		if err != nil {
@@ -135,11 +138,8 @@ func (s *Store) Erase(ctx context.Context, scope string) (int, error) {
 			env.kind, env.payload = kindNoResult, nil
 			data = env.encode()
 		}
-		if string(data) == string(rec.Data) {
-			return true
-		}
-		switch err := s.mend(ctx, backend.Update{Op: backend.Rewrite, Key: k, Version: rec.Version, Token: rec.Token, Data: data}); {
-		case err == nil:
+		switch err := s.rewrite(ctx, k, rec, data); {
+		case err == nil && string(data) != string(rec.Data):
 			erased++
 		case !errors.Is(err, errChanged):
 			failure = err
@@ -209,6 +209,11 @@ func (s *Store) scan(ctx context.Context, f backend.Filter, visit func(backend.K
 		}
 	}
 	return nil
+}
+
+// rewrite writes even the same data: an earlier try may have reached no replica.
+func (s *Store) rewrite(ctx context.Context, k backend.Key, rec backend.Record, data []byte) error {
+	return s.mend(ctx, backend.Update{Op: backend.Rewrite, Key: k, Version: rec.Version, Token: rec.Token, Data: data})
 }
 
 // mend is never retried on a fresh read: that could hit a record the operator hasn't seen.

@@ -3,6 +3,7 @@ package goredis_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"strings"
 	"testing"
 	"time"
@@ -45,7 +46,11 @@ func TestFailoverLosesWhatNoReplicaConfirmed(t *testing.T) {
 			p := newPair(t)
 			s := p.store(t, replicas, time.Hour)
 			var done []oncekey.Request
+			var held []string
 			try := func(r oncekey.Request) {
+				if _, err := s.Lock(t.Context(), r.Key, oncekey.LockOptions{}); err == nil {
+					held = append(held, r.Key)
+				}
 				if res, err := oncekey.Do(t.Context(), s, r, attemptNumber); err == nil && res.StoreErr == nil {
 					done = append(done, r)
 				}
@@ -68,6 +73,15 @@ func TestFailoverLosesWhatNoReplicaConfirmed(t *testing.T) {
 			}
 			if lost != wantLost || len(done)-lost != 1 {
 				t.Errorf("%d of %d completed keys ran again, want %d", lost, len(done), wantLost)
+			}
+			heldTwice := 0
+			for _, name := range held {
+				if _, err := promoted.Lock(t.Context(), name, oncekey.LockOptions{}); err == nil {
+					heldTwice++
+				}
+			}
+			if heldTwice != wantLost || len(held)-heldTwice != 1 {
+				t.Errorf("%d of %d locks have two holders, want %d", heldTwice, len(held), wantLost)
 			}
 		})
 	}
@@ -107,6 +121,21 @@ func TestUnconfirmedCompletionIsNeitherTrustedNorReplayed(t *testing.T) {
 		res, err := oncekey.Do(t.Context(), s, request, attemptNumber)
 		return err == nil && res.Value == 7
 	})
+}
+
+func TestUnconfirmedMendingFailsWhenRetriedToo(t *testing.T) {
+	p := newPair(t)
+	s := p.store(t, 1, time.Hour)
+	_, err := oncekey.Do(t.Context(), s, request, attemptNumber)
+	is(t, err, nil)
+	_, err = oncekey.Do(t.Context(), s, oncekey.Request{Scope: "other", Key: "failed"}, func(context.Context) (int, error) { return 0, io.EOF })
+	is(t, err, io.EOF)
+	p.cutLink()
+	for range 2 {
+		is(t, s.Settle(t.Context(), "other", "failed"), oncekey.ErrUnavailable)
+		_, err := s.Erase(t.Context(), request.Scope)
+		is(t, err, oncekey.ErrUnavailable)
+	}
 }
 
 func TestUnconfirmedRenewalsEndTheLease(t *testing.T) {

@@ -173,7 +173,7 @@ func (c *settleCmd) Run(ctx context.Context, u storeURL) error {
 			return err
 		}
 		if st.State == oncekey.StateCompleted {
-			return printRows(c.format, statusHeader, st)
+			c.Yes = true // it stays as it is
 		}
 		return c.mend(ctx, s, st, "Mark it done, so that it never runs again?", s.Settle)
 	})
