@@ -8,7 +8,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"log"
 	"log/slog"
 	mathrand "math/rand/v2"
 	"os"
@@ -26,19 +25,19 @@ import (
 const (
 	clientEnv = "ONCEKEY_FAULT_CLIENT"
 	lease     = time.Second
-	workers   = 12
+	workers   = 16
 	// All clients move on to a new key at this pace, and so meet on it.
 	keyPeriod = 8 * time.Millisecond
 )
 
 // setup is what a client process is told.
 type setup struct {
-	Target       target
-	Replicas     int
-	Dir          string
-	Seed         uint64
-	Epoch        int64
-	NoTokenCheck bool
+	Target   target
+	Replicas int
+	Dir      string
+	Seed     uint64
+	Epoch    int64
+	Sabotage sabotage
 }
 
 func TestMain(m *testing.M) {
@@ -62,8 +61,8 @@ type client struct {
 
 func (s setup) connect() (c client, done func()) {
 	conn := s.Target.client()
-	if s.NoTokenCheck {
-		conn.AddHook(noTokenCheck{})
+	if s.Sabotage.Old != "" {
+		conn.AddHook(s.Sabotage)
 	}
 	store, err := oncekey.New(goredis.New(conn, goredis.Options{Replicas: s.Replicas}), oncekey.Options{Lease: lease, Logger: slog.New(slog.DiscardHandler)})
 	orExit(err)
@@ -161,9 +160,13 @@ func (c client) hold(ctx context.Context, e entry, d time.Duration) {
 	}
 }
 
-// someTime is, one time in n, long enough for a renewal or a fault to fall into it.
+// someTime is, one time in n, long enough for a fault to fall into it, and now and
+// then so long that it depends on its renewals.
 func someTime(rng *mathrand.Rand, n int) time.Duration {
-	if rng.IntN(n) == 0 {
+	switch dice := rng.IntN(10 * n); {
+	case dice == 0:
+		return 2 * lease
+	case dice < 10:
 		return time.Duration(rng.Int64N(int64(lease / 2)))
 	}
 	return time.Duration(rng.IntN(5)) * time.Millisecond
@@ -190,21 +193,17 @@ func someWait(rng *mathrand.Rand) time.Duration {
 	return time.Duration(rng.IntN(2)) * 50 * time.Millisecond
 }
 
-// noTokenCheck breaks the engine: it lets any owner, however stale, complete a key.
-type noTokenCheck struct{}
+// sabotage breaks the engine, by changing the text of each script that has Old in it.
+type sabotage struct{ Old, New string }
 
-func (noTokenCheck) DialHook(next redis.DialHook) redis.DialHook          { return next }
-func (noTokenCheck) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
+func (sabotage) DialHook(next redis.DialHook) redis.DialHook          { return next }
+func (sabotage) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
 
-func (noTokenCheck) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
-	const check = "sub(head, 3, 18) ~= sub(completed, 3, 18)"
+func (s sabotage) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
 	return func(ctx context.Context, cmds []redis.Cmder) error {
 		for _, cmd := range cmds {
-			if args := cmd.Args(); cmd.Name() == "eval" && strings.Contains(args[1].(string), "Stores the owner's result") {
-				if !strings.Contains(args[1].(string), check) {
-					log.Fatal("complete.lua checks its token in another way now")
-				}
-				args[1] = strings.Replace(args[1].(string), check, "false", 1)
+			if args := cmd.Args(); cmd.Name() == "eval" {
+				args[1] = strings.Replace(args[1].(string), s.Old, s.New, 1)
 			}
 		}
 		return next(ctx, cmds)

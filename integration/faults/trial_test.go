@@ -159,18 +159,25 @@ func completedTwice(broken map[string][]entry) (n int) {
 	return n
 }
 
-func TestCheckerCatchesAMissingTokenCheck(t *testing.T) {
-	one := &testserver.Group{Nodes: []*testserver.RedisServer{testserver.Redis(t)}}
-	// It takes a client that is stopped within its work, on a key that another wants.
-	for range 10 {
-		must(t, one.Nodes[0].Admin.FlushAll(t.Context()).Err())
-		history := newTrial(t, one, setup{NoTokenCheck: true}).run([]fault{stopClient})
-		if n := completedTwice(violations(t, history)); n > 0 {
-			t.Logf("%d keys were completed twice", n)
-			return
-		}
+func TestCheckerCatchesABrokenEngine(t *testing.T) {
+	for name, broken := range map[string]sabotage{
+		"NoTokenCheck": {"sub(head, 3, 18) ~= sub(completed, 3, 18)", "false"},
+		"NoRenewal":    {"-- Starts the owner's lease again.", "do return each(3, function() return 1 end) end"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			one := &testserver.Group{Nodes: []*testserver.RedisServer{testserver.Redis(t)}}
+			// It takes a client whose lease ends within its work, on a key that another wants.
+			for range 10 {
+				must(t, one.Nodes[0].Admin.FlushAll(t.Context()).Err())
+				history := newTrial(t, one, setup{Sabotage: broken}).run([]fault{stopClient})
+				if found := violations(t, history); len(found) > 0 && tally(history)[stored] > 0 {
+					t.Logf("%d histories are impossible, and %d keys were completed twice", len(found), completedTwice(found))
+					return
+				}
+			}
+			t.Error("the checker found nothing")
+		})
 	}
-	t.Error("the checker found nothing")
 }
 
 func TestFailoverWithoutReplicasRunsKeysAgain(t *testing.T) {
