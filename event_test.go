@@ -53,7 +53,7 @@ func TestEvents(t *testing.T) {
 		done, waiting := startWork(t, s, time.Minute), request
 		waiting.Wait = time.Second
 		repeat(t, s, waiting, result{Attempt: 1}, oncekey.ErrInProgress)
-		_ = <-done
+		is(t, <-done, nil)
 		expect("wait/1s refusal run/done/1m0s")
 
 		_, _ = oncekey.Do(t.Context(), s, oncekey.Request{Scope: "private", Key: "large\n"}, func(context.Context) (string, error) {
