@@ -125,7 +125,7 @@ func (tr *trial) migrateSlots() {
 	}
 	tr.rng.Shuffle(len(slots), func(i, j int) { slots[i], slots[j] = slots[j], slots[i] })
 	set := func(on *testserver.RedisServer, state, id string) {
-		pipe := on.Admin.Pipeline()
+		pipe := on.Admin.WithTimeout(time.Minute).Pipeline() // Valkey waits for its replica at each SETSLOT
 		for _, slot := range slots {
 			pipe.Do(ctx, "cluster", "setslot", slot, state, id)
 		}
