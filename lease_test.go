@@ -21,13 +21,15 @@ var errDown = errors.New("the engine is down")
 type flaky struct {
 	backend.Backend
 	down  atomic.Bool
-	delay time.Duration // of the reply to a claim, a lock or its renewal
+	delay atomic.Int64 // of the reply to a claim, a lock or its renewal
 
 	lastLock backend.LockRequest
 }
 
+func (b *flaky) lag() { time.Sleep(time.Duration(b.delay.Load())) }
+
 func (b *flaky) Claim(ctx context.Context, c backend.Claim) (backend.Record, error) {
-	defer time.Sleep(b.delay)
+	defer b.lag()
 	return b.Backend.Claim(ctx, c)
 }
 
@@ -42,13 +44,13 @@ func (b *flaky) RenewLock(ctx context.Context, name backend.Digest, t backend.To
 	if b.down.Load() {
 		return errDown
 	}
-	defer time.Sleep(b.delay)
+	defer b.lag()
 	return b.Backend.RenewLock(ctx, name, t, d)
 }
 
 func (b *flaky) Lock(ctx context.Context, r backend.LockRequest) (backend.Grant, error) {
 	b.lastLock = r
-	defer time.Sleep(b.delay)
+	defer b.lag()
 	return b.Backend.Lock(ctx, r)
 }
 
@@ -85,7 +87,7 @@ func TestLongWorkKeepsItsLeaseThroughAnOutage(t *testing.T) {
 
 func TestLeaseCountsFromSending(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *flaky, s, other *oncekey.Store) {
-		b.delay = 4 * time.Second
+		b.delay.Store(int64(4 * time.Second))
 		b.down.Store(true)
 		start := time.Now()
 		res, err := oncekey.Do(t.Context(), s, request, func(ctx context.Context) (int, error) {
@@ -170,12 +172,12 @@ func TestRenewalCountsFromSending(t *testing.T) {
 		start := time.Now()
 		l, err := s.Lock(t.Context(), "name", oncekey.LockOptions{})
 		is(t, err, nil)
-		b.delay = 4 * time.Second
+		b.delay.Store(int64(4 * time.Second))
 		time.Sleep(lease/3 + time.Second) // the first renewal is on its way back
 		b.down.Store(true)
 		<-l.Context().Done()
 		equal(t, time.Since(start), lease/3+lease)
-		time.Sleep(b.delay)
+		b.lag()
 	})
 }
 
@@ -192,7 +194,7 @@ func TestRefusedRenewalEndsTheLeaseAtOnce(t *testing.T) {
 
 func TestLockThatArrivesExpiredIsNotGranted(t *testing.T) {
 	inBubble(t, func(t *testing.T, b *flaky, s, _ *oncekey.Store) {
-		b.delay = lease
+		b.delay.Store(int64(lease))
 		_, err := s.Lock(t.Context(), "name", oncekey.LockOptions{})
 		is(t, err, oncekey.ErrUnavailable)
 	})
