@@ -3,6 +3,7 @@
 package postgres_test
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"log"
@@ -11,6 +12,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -37,6 +39,9 @@ func worker(addr string) {
 	must(err)
 	l, err := net.FileListener(os.NewFile(3, "listener"))
 	must(err)
+	_, err = s.Inspect(context.Background(), "", "connect")
+	must(err)
+	log.Print("serving")
 	must(http.Serve(l, protect(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var id int
 		tx, err := postgres.Tx(r.Context())
@@ -93,6 +98,8 @@ func TestOrdersSurviveKilledWorkers(t *testing.T) {
 	var clients sync.WaitGroup
 	t.Cleanup(clients.Wait)
 	for round := range kills {
+		// A worker that is still starting has no request to lose.
+		testserver.Eventually(t, "the next victim serves", func() bool { return strings.Contains(workers[round%2].Log(), "serving") })
 		target := done.Load() + 1 + random.Int32N(4)
 		for key := round * orders / kills; key < (round+1)*orders/kills; key++ {
 			clients.Go(func() { answers[key] = order(key); done.Add(1) })
