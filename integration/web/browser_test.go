@@ -31,7 +31,7 @@ type visit struct {
 
 func startShop(t *testing.T) *url.URL {
 	program, addr := filepath.Join(t.TempDir(), "orders"), testserver.FreeAddr(t)
-	build := exec.Command("go", "build", "-race=false", "-o", program, "./examples/orders")
+	build := exec.Command("go", "build", "-o", program, "./examples/orders")
 	build.Dir = "../.."
 	if out, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v\n%s", err, out)
