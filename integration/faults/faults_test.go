@@ -125,12 +125,9 @@ func (tr *trial) migrateSlots() {
 	}
 	tr.rng.Shuffle(len(slots), func(i, j int) { slots[i], slots[j] = slots[j], slots[i] })
 	set := func(on *testserver.RedisServer, state, id string) {
-		pipe := on.Admin.WithTimeout(time.Minute).Pipeline() // Valkey waits for its replica at each SETSLOT
-		for _, slot := range slots {
-			pipe.Do(ctx, "cluster", "setslot", slot, state, id)
+		for _, slot := range slots { // singly, because Valkey stalls on a pipeline of them
+			must(t, on.Admin.Do(ctx, "cluster", "setslot", slot, state, id).Err())
 		}
-		_, err := pipe.Exec(ctx)
-		must(t, err)
 	}
 	set(to, "importing", fromID)
 	set(from, "migrating", toID)
