@@ -15,9 +15,13 @@ linters:
     depguard:
       rules:
         contract:
-          files: ["${base-path}/backend/*.go", "${base-path}/scripts/*.go"]
+          files: ["${base-path}/backend/*.go", "**/internal/lua/*.go"]
           list-mode: strict
           allow: [$gostd]
+        scripts:
+          files: ["${base-path}/scripts/*.go"]
+          list-mode: strict
+          allow: [$gostd, github.com/oncekey/oncekey/internal/lua]
         internals:
           files: ["**/internal/attempt/*.go", "**/internal/machine/*.go", "**/internal/result/*.go", "**/internal/waiting/*.go", "!$test"]
           list-mode: strict
@@ -29,6 +33,7 @@ linters:
             - $gostd
             - github.com/oncekey/oncekey/backend$
             - github.com/oncekey/oncekey/internal/attempt
+            - github.com/oncekey/oncekey/internal/lua
             - github.com/oncekey/oncekey/internal/machine
             - github.com/oncekey/oncekey/internal/waiting
             - github.com/oncekey/oncekey/scripts

@@ -1,31 +1,14 @@
 // Package scripts holds the Lua transitions that package goredis runs. Each file
-// is headed by its keys, arguments and replies.
+// is headed by its keys, arguments and replies. It has no API.
 package scripts
 
-import "embed"
+import (
+	"embed"
+
+	"github.com/oncekey/oncekey/internal/lua"
+)
 
 //go:embed *.lua
 var files embed.FS
 
-// Source returns the script with this name, such as "claim", ready for EVAL: the
-// shared files that it builds on, and then its own. It panics on an unknown name.
-func Source(name string) string {
-	parts := []string{"batch", "record", name}
-	switch name {
-	case "lock", "unlock":
-		parts = []string{name + "_alone", "batch", name}
-	case "renew_lock":
-		parts = []string{"batch", name}
-	case "check":
-		parts = []string{name}
-	}
-	var source []byte
-	for _, part := range parts {
-		b, err := files.ReadFile(part + ".lua")
-		if err != nil {
-			panic(err)
-		}
-		source = append(source, b...)
-	}
-	return string(source)
-}
+func init() { lua.Files = files }

@@ -7,7 +7,8 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/oncekey/oncekey/scripts"
+	"github.com/oncekey/oncekey/internal/lua"
+	_ "github.com/oncekey/oncekey/scripts" // sets lua.Files
 )
 
 type scriptID uint8
@@ -33,7 +34,7 @@ var (
 	// Boxed once, because they are arguments of every command.
 	sources, hashes = func() (sources, hashes [scriptCount]any) {
 		for id, name := range scriptNames {
-			source := scripts.Source(name)
+			source := lua.Source(name)
 			sources[id], hashes[id] = source, redis.NewScript(source).Hash()
 		}
 		return sources, hashes
