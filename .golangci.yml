@@ -15,7 +15,7 @@ linters:
     depguard:
       rules:
         contract:
-          files: ["${base-path}/backend/*.go", "**/internal/lua/*.go"]
+          files: ["${base-path}/backend/*.go", "**/internal/lazy/*.go", "**/internal/lua/*.go"]
           list-mode: strict
           allow: [$gostd]
         scripts:
@@ -33,6 +33,7 @@ linters:
             - $gostd
             - github.com/oncekey/oncekey/backend$
             - github.com/oncekey/oncekey/internal/attempt
+            - github.com/oncekey/oncekey/internal/lazy
             - github.com/oncekey/oncekey/internal/lua
             - github.com/oncekey/oncekey/internal/machine
             - github.com/oncekey/oncekey/internal/waiting

@@ -101,7 +101,7 @@ func (s *step) scan(sql string, args []any, dest ...any) {
 }
 
 func (b *Backend) run(ctx context.Context, s *step) error {
-	c, err := b.conns()
+	c, err := b.conns.Get()
 	if err != nil {
 		return err
 	}

@@ -31,7 +31,7 @@ const (
 
 // Lock implements [backend.Backend].
 func (b *Backend) Lock(ctx context.Context, r backend.LockRequest) (backend.Grant, error) {
-	c, err := b.conns()
+	c, err := b.conns.Get()
 	if err != nil {
 		return backend.Grant{}, err
 	}

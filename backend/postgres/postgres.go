@@ -6,15 +6,14 @@ import (
 	"cmp"
 	"context"
 	_ "embed"
-	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/internal/lazy"
 )
 
 //go:embed schema.sql
@@ -35,12 +34,8 @@ type Options struct {
 // Backend is an engine on PostgreSQL. Its tables are in the first schema of the
 // pool's search path.
 type Backend struct {
-	pool    *pgxpool.Pool
-	options Options
-
-	mu      sync.Mutex // guards the rest
-	users   int
-	current *conns
+	pool  *pgxpool.Pool
+	conns lazy.Conn[conns]
 }
 
 var _ backend.Backend = (*Backend)(nil)
@@ -53,7 +48,10 @@ var _ backend.Backend = (*Backend)(nil)
 func New(p *pgxpool.Pool, o Options) *Backend {
 	o.MaxConns = cmp.Or(max(o.MaxConns, 0), 4)
 	o.SweepInterval = cmp.Or(max(o.SweepInterval, 0), 10*time.Second)
-	return &Backend{pool: p, options: o}
+	return &Backend{pool: p, conns: lazy.Conn[conns]{
+		Connect: func() (*conns, error) { return connect(p.Config(), o) },
+		Close:   (*conns).close,
+	}}
 }
 
 // Migrate creates the tables of schema.sql, unless they exist. Several processes
@@ -79,31 +77,7 @@ func (b *Backend) Migrate(ctx context.Context) error {
 }
 
 // Open implements [backend.Backend].
-func (b *Backend) Open() (done func()) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.users++
-	return sync.OnceFunc(func() {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		if b.users--; b.users == 0 && b.current != nil {
-			b.current.close()
-			b.current = nil
-		}
-	})
-}
+func (b *Backend) Open() (done func()) { return b.conns.Open() }
 
 // MaxData implements [backend.Backend]. As hex text it still fits into a message.
 func (b *Backend) MaxData() int { return 500 << 20 }
-
-func (b *Backend) conns() (c *conns, err error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.users == 0 {
-		return nil, errors.New("postgres: the backend is not open")
-	}
-	if b.current == nil {
-		b.current, err = connect(b.pool.Config(), b.options)
-	}
-	return b.current, err
-}

@@ -197,7 +197,7 @@ func (b *Backend) Get(ctx context.Context, k backend.Key) (backend.Record, error
 
 // Wait implements [backend.Backend].
 func (b *Backend) Wait(ctx context.Context, k backend.Key, owner backend.Token) error {
-	c, err := b.conns()
+	c, err := b.conns.Get()
 	if err != nil {
 		return err
 	}

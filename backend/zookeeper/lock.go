@@ -53,7 +53,7 @@ type standing struct {
 
 // Lock implements [backend.Backend].
 func (b *Backend) Lock(ctx context.Context, req backend.LockRequest) (backend.Grant, error) {
-	s, err := b.session()
+	s, err := b.session.Get()
 	if err != nil {
 		return backend.Grant{}, err
 	}
@@ -172,7 +172,7 @@ func (s *session) behind(node string, watch bool) (st standing, err error) {
 
 // RenewLock implements [backend.Backend].
 func (b *Backend) RenewLock(ctx context.Context, name backend.Digest, t backend.Token, lease time.Duration) error {
-	s, err := b.session()
+	s, err := b.session.Get()
 	if err != nil {
 		return err
 	}
@@ -192,7 +192,7 @@ func (b *Backend) RenewLock(ctx context.Context, name backend.Digest, t backend.
 
 // Unlock implements [backend.Backend].
 func (b *Backend) Unlock(ctx context.Context, name backend.Digest, t backend.Token) error {
-	s, err := b.session()
+	s, err := b.session.Get()
 	if err != nil {
 		return err
 	}

@@ -21,7 +21,7 @@ const (
 
 // transition applies change to a record as one compare-and-swap, and returns what is there afterwards.
 func (b *Backend) transition(ctx context.Context, k backend.Key, change func(znode, time.Time) (*machine.Row, error)) (backend.Record, error) {
-	s, err := b.session()
+	s, err := b.session.Get()
 	if err != nil {
 		return backend.Record{}, err
 	}
@@ -73,7 +73,7 @@ func (b *Backend) Get(ctx context.Context, k backend.Key) (backend.Record, error
 
 // Wait implements [backend.Backend].
 func (b *Backend) Wait(ctx context.Context, k backend.Key, owner backend.Token) error {
-	s, err := b.session()
+	s, err := b.session.Get()
 	if err != nil {
 		return err
 	}
@@ -104,7 +104,7 @@ func (b *Backend) Wait(ctx context.Context, k backend.Key, owner backend.Token) 
 // Scan implements [backend.Backend].
 func (b *Backend) Scan(ctx context.Context, f backend.Filter) iter.Seq2[backend.Key, error] {
 	return func(yield func(backend.Key, error) bool) {
-		s, err := b.session()
+		s, err := b.session.Get()
 		if err == nil {
 			err = s.eachBucket(ctx, func(_ string, keys []backend.Key) bool {
 				for _, k := range keys {

@@ -54,7 +54,7 @@ func TestSwapNeedsTheSameZnode(t *testing.T) {
 	b, err := New([]string{testserver.ZooKeeper(t, 1)[0].Addr}, Options{})
 	must(err)
 	defer b.Open()()
-	s, err := b.session()
+	s, err := b.session.Get()
 	must(err)
 	ctx, c := t.Context(), backend.Claim{Token: backend.Token{1}, Lease: time.Hour, TTL: time.Hour}
 	_, err = b.Claim(ctx, c)
@@ -99,7 +99,7 @@ func TestGoldenTree(t *testing.T) {
 	b, err := New([]string{testserver.ZooKeeper(t, 1)[0].Addr}, Options{})
 	must(err)
 	defer b.Open()()
-	s, err := b.session()
+	s, err := b.session.Get()
 	must(err)
 	ctx, key, token := t.Context(), backend.Key{Scope: backend.Digest{1}, ID: backend.Digest{0xab}}, backend.Token{3}
 	_, err = b.Claim(ctx, backend.Claim{Key: key, Token: token, Lease: time.Hour, TTL: time.Hour})

@@ -11,12 +11,12 @@ import (
 	"net"
 	"regexp"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/go-zookeeper/zk"
 
 	"github.com/oncekey/oncekey/backend"
+	"github.com/oncekey/oncekey/internal/lazy"
 )
 
 // Options configures a [Backend]. The zero value works.
@@ -33,12 +33,7 @@ type Options struct {
 // Backend is an engine on ZooKeeper. It connects at its first use, and
 // disconnects when the last store on it closes.
 type Backend struct {
-	servers []string
-	options Options
-
-	mu      sync.Mutex // guards the rest
-	users   int
-	current *session
+	session lazy.Conn[session]
 }
 
 var (
@@ -63,44 +58,23 @@ func New(servers []string, o Options) (*Backend, error) {
 	case o.SweepInterval < 0:
 		return nil, fmt.Errorf("zookeeper: Options.SweepInterval is %v; it must be positive", o.SweepInterval)
 	}
-	b := &Backend{options: o}
+	var addrs []string
 	for _, server := range servers {
 		addr := zk.FormatServers([]string{strings.TrimSpace(server)})[0]
 		if host, _, err := net.SplitHostPort(addr); err != nil || host == "" || strings.ContainsAny(addr, ",/") {
 			return nil, fmt.Errorf("zookeeper: the server %q is not host:port", server)
 		}
-		b.servers = append(b.servers, addr)
+		addrs = append(addrs, addr)
 	}
-	return b, nil
+	return &Backend{session: lazy.Conn[session]{
+		Connect: func() (*session, error) { return connect(addrs, o) },
+		Close:   (*session).close,
+	}}, nil
 }
 
 // Open implements [backend.Backend].
-func (b *Backend) Open() (done func()) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.users++
-	return sync.OnceFunc(func() {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		if b.users--; b.users == 0 && b.current != nil {
-			b.current.close()
-			b.current = nil
-		}
-	})
-}
+func (b *Backend) Open() (done func()) { return b.session.Open() }
 
 // MaxData implements [backend.Backend]. A request holds at most 1,048,575 bytes,
 // and a server drops the connection that sends more.
 func (b *Backend) MaxData() int { return 1<<20 - 8<<10 }
-
-func (b *Backend) session() (s *session, err error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if b.users == 0 {
-		return nil, errors.New("zookeeper: the backend is not open")
-	}
-	if b.current == nil {
-		b.current, err = connect(b.servers, b.options)
-	}
-	return b.current, err
-}
