@@ -18,9 +18,9 @@ const Timeout = 5 * time.Second
 // Backend is a storage engine. It is safe for concurrent use.
 //
 // Every method returns as soon as its context ends, and gives up on an engine
-// that has been silent for [Timeout]. After any error but the two below, the
-// command may or may not have taken effect, now or later. Any command may
-// reach the engine twice.
+// that has been silent for [Timeout]. After any error but [ErrStale] and
+// [ErrBusy], the command may or may not have taken effect, now or later. Any
+// command may reach the engine twice.
 type Backend interface {
 	// Open registers a user and does no I/O. The other methods are called only
 	// while there is one. When the last user is done, the Backend stops its
