@@ -8,11 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/jackc/pgx/v5/pgxpool"
-
 	"github.com/oncekey/oncekey"
 	"github.com/oncekey/oncekey/backend"
-	"github.com/oncekey/oncekey/backend/postgres"
 	"github.com/oncekey/oncekey/backend/zookeeper"
 	"github.com/oncekey/oncekey/internal/testserver"
 )
@@ -20,11 +17,7 @@ import (
 func TestOutage(t *testing.T) {
 	t.Run("PostgreSQL", func(t *testing.T) {
 		link := testserver.NewProxy(t, testserver.Postgres(t))
-		pool, err := pgxpool.New(t.Context(), testserver.PostgresURL(link.Addr))
-		must(t, err)
-		t.Cleanup(pool.Close)
-		engine := postgres.New(pool, postgres.Options{})
-		must(t, engine.Migrate(t.Context()))
+		engine, _ := onPostgres(t, link.Addr)
 		outage(t, engine, link)
 	})
 	t.Run("ZooKeeper", func(t *testing.T) {

@@ -17,6 +17,8 @@ import (
 type ZooKeeperServer struct {
 	*Process
 	Addr string
+
+	command []string
 }
 
 // ZooKeeper starts an ensemble of n servers that grant sessions of 1 to 10 seconds.
@@ -42,17 +44,34 @@ func ZooKeeper(tb testing.TB, n int, settings ...string) []*ZooKeeperServer {
 				tb.Fatal(err)
 			}
 		}
-		servers[i] = &ZooKeeperServer{Start(tb, exec.Command(java, "-Xmx256m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1",
+		servers[i] = &ZooKeeperServer{Addr: addr, command: []string{java, "-Xmx256m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1",
 			"-cp", cmp.Or(os.Getenv("ONCEKEY_TEST_ZOOKEEPER"), jar),
-			"org.apache.zookeeper.server.quorum.QuorumPeerMain", filepath.Join(dir, "zoo.cfg"))), addr}
+			"org.apache.zookeeper.server.quorum.QuorumPeerMain", filepath.Join(dir, "zoo.cfg")}}
+		servers[i].start(tb)
 	}
 	for _, s := range servers {
-		Eventually(tb, "ZooKeeper is ready", func() bool { return s.Exited() || strings.Contains(s.Ask("srvr"), "Mode: ") })
-		if s.Exited() {
-			tb.Fatalf("ZooKeeper didn't start:\n%s", s.Log())
-		}
+		s.await(tb)
 	}
 	return servers
+}
+
+// Restart kills the server, and starts it again on its data.
+func (s *ZooKeeperServer) Restart(tb testing.TB) {
+	s.Kill()
+	s.start(tb)
+	s.await(tb)
+}
+
+func (s *ZooKeeperServer) start(tb testing.TB) {
+	s.Process = Start(tb, exec.Command(s.command[0], s.command[1:]...))
+}
+
+func (s *ZooKeeperServer) await(tb testing.TB) {
+	tb.Helper()
+	Eventually(tb, "ZooKeeper is ready", func() bool { return s.Exited() || strings.Contains(s.Ask("srvr"), "Mode: ") })
+	if s.Exited() {
+		tb.Fatalf("ZooKeeper didn't start:\n%s", s.Log())
+	}
 }
 
 // Ask returns the server's answer to a four-letter command, or nothing.
